@@ -1,0 +1,1 @@
+"""CUDA C sources, installed as `sct_gpu.kernels` and compiled by NVRTC on first use."""

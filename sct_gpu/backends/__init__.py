@@ -1,0 +1,56 @@
+"""The kernels, once for CUDA and once for the CPU. Nothing else imports CuPy or Numba."""
+
+import sys
+from types import ModuleType
+from typing import Any, Literal
+
+import numpy as np
+
+from sct_gpu.backends.cuda.detect import GpuUnavailableError, why_no_gpu
+from sct_gpu.backends.protocol import Backend
+from sct_gpu.backends.threads import count_threads
+
+BackendName = Literal["auto", "cuda", "cpu"]
+
+
+def on_device(matrix: Any) -> bool:
+    """Whether this is a CuPy array or sparse matrix. Does not import CuPy."""
+    cupy, sparse = sys.modules.get("cupy"), sys.modules.get("cupyx.scipy.sparse")
+    return bool((cupy and isinstance(matrix, cupy.ndarray)) or (sparse and sparse.issparse(matrix)))
+
+
+def array_module(device: bool) -> ModuleType:
+    return sys.modules["cupy"] if device else np
+
+
+def sparse_module(device: bool) -> ModuleType:
+    if device:
+        import cupyx.scipy.sparse
+
+        return cupyx.scipy.sparse
+    import scipy.sparse
+
+    return scipy.sparse
+
+
+def to_host(array: Any) -> Any:
+    return array.get() if on_device(array) else array
+
+
+def select_backend(name: str, n_jobs: int | None, device_id: int | None = None) -> Backend:
+    """`device_id` is the GPU that holds the input, if one does."""
+    if name not in ("auto", "cuda", "cpu"):
+        raise ValueError(f"backend must be 'auto', 'cuda' or 'cpu', not {name!r}.")
+    if name == "cpu" and device_id is not None:
+        raise ValueError("The counts are on a GPU. Use backend='cuda', or move them to the host with .get().")
+    if name != "cpu":
+        missing = why_no_gpu()
+        if missing is None:
+            from sct_gpu.backends.cuda.backend import CudaBackend
+
+            return CudaBackend(count_threads(n_jobs), device_id)
+        if name == "cuda":
+            raise GpuUnavailableError(f"backend='cuda' cannot run: {missing}")
+    from sct_gpu.backends.cpu import CpuBackend
+
+    return CpuBackend(count_threads(n_jobs))

@@ -1,0 +1,199 @@
+"""The CPU back end: NumPy arrays, and Numba kernels that release the GIL and so run on plain threads."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import psutil
+
+from sct_gpu.backends.cpu import layouts, newton, residuals, summaries
+from sct_gpu.backends.cpu.layouts import kernel_arguments
+from sct_gpu.backends.protocol import (
+    Cells,
+    Columns,
+    Csr,
+    Flaw,
+    Genes,
+    Host,
+    Likelihood,
+    Plan,
+    ResidualSums,
+    T,
+)
+from sct_gpu.backends.threads import run_together
+
+CHUNK_ENTRIES = 1 << 20  # with its outputs, a chunk then stays in the last-level cache
+SPARE_BYTES = 192 << 20
+GENES_PER_THREAD = 256
+
+
+def _scratch(length: int) -> Host:
+    return np.empty((residuals.SCRATCH_VECTORS, length), np.float32)
+
+
+def _longest_row(counts: Csr) -> int:
+    return int(np.diff(counts.offsets).max(initial=0))
+
+
+class CpuBackend:
+    name = "cpu"
+    xp: ModuleType = np
+
+    def __init__(self, n_threads: int) -> None:
+        self.n_threads = n_threads
+
+    def plan(self, on_device: bool) -> Plan:  # noqa: ARG002
+        return Plan(CHUNK_ENTRIES, self.n_threads, SPARE_BYTES)
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available
+
+    def device_name(self) -> str:
+        return f"{self.n_threads} CPU thread{'s' * (self.n_threads > 1)}"
+
+    def active(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def run(self, work: Callable[[int], T], n_workers: int) -> list[T]:
+        return run_together(work, n_workers)
+
+    def upload(self, array: Host) -> Host:
+        return np.ascontiguousarray(array)
+
+    def download(self, array: Host) -> Host:
+        return array
+
+    def copy_into(self, target: Host, array: Host) -> None:
+        np.copyto(target, array)
+
+    def writing_to(self, target: Host) -> AbstractContextManager[Host]:
+        return nullcontext(target)
+
+    def top_eigenpairs(self, symmetric: Host, k: int) -> tuple[Host, Host]:
+        from scipy.linalg import eigh
+
+        n = len(symmetric)
+        return eigh(symmetric.T, subset_by_index=(n - k, n - 1), overwrite_a=True, check_finite=False)
+
+    def scan(self, counts: Csr) -> tuple[Host, Flaw]:
+        totals = np.empty(counts.n_rows)
+        return totals, Flaw(summaries.scan(*kernel_arguments(counts), counts.n_genes, totals))
+
+    def sort_rows(self, counts: Csr) -> Csr:
+        return layouts.sort_rows(counts)
+
+    def row_sums(self, counts: Csr, weights: Host) -> Host:
+        sums = np.empty((counts.n_rows, 2))
+        summaries.row_sums(*kernel_arguments(counts), weights, sums)
+        return sums
+
+    def add_histogram(self, counts: Csr, sample: Host, histogram: Host) -> Host:
+        keys = np.empty(len(counts.values), np.int64)
+        return keys[: summaries.add_histogram(*kernel_arguments(counts), sample, histogram, keys)].copy()
+
+    def add_depth_moments(self, counts: Csr, sample: Host, position: Host, slot: Host, moments: Host) -> None:
+        scratch = np.empty(moments.shape[2]), np.empty(_longest_row(counts) + 1, np.uint32)
+        summaries.add_depth_moments(*kernel_arguments(counts), sample, position, slot, moments, *scratch)
+
+    def solve_intercepts(self, likelihood: Likelihood, dispersion: Host) -> tuple[Host, Host]:
+        intercept, converged = np.empty(len(dispersion)), np.zeros(len(dispersion), bool)
+        nodes = np.exp(likelihood.log_depths), likelihood.cell_weights
+        newton.solve_intercepts(*nodes, likelihood.count_weights, dispersion, intercept, converged)
+        return intercept, converged
+
+    def solve_dispersions(self, likelihood: Likelihood, means: Host, start: Host) -> tuple[Host, Host]:
+        return self._iterate(newton.solve_dispersions, likelihood, means, start)
+
+    def iterate_thetas(self, likelihood: Likelihood, means: Host, start: Host) -> tuple[Host, Host]:
+        return self._iterate(newton.iterate_thetas, likelihood, means, start)
+
+    def _iterate(
+        self, kernel: Callable[..., None], likelihood: Likelihood, means: Host, start: Host
+    ) -> tuple[Host, Host]:
+        estimate, converged = start.copy(), np.zeros(len(start), bool)
+        shared = likelihood.cell_weights, likelihood.tail_values, likelihood.tail_cells
+        per_gene = likelihood.count_weights, likelihood.survivors, means, estimate, converged
+
+        def iterate(part: slice) -> None:
+            kernel(*shared, likelihood.tail_offsets[part.start :], *(array[part] for array in per_gene))
+
+        self._share_genes(iterate, len(start))
+        return estimate, converged
+
+    def _share_genes(self, work: Callable[[slice], Any], n_genes: int) -> None:
+        n = max(1, min(self.n_threads, n_genes // GENES_PER_THREAD))
+        self.run(lambda worker: work(slice(n_genes * worker // n, n_genes * (worker + 1) // n)), n)
+
+    def zero_residual_sums(
+        self, depths: Host, weights: Host, genes: Genes, ranking_clip: float, output_clip: float
+    ) -> ResidualSums:
+        n_genes = genes.table.shape[1]
+        sums = ResidualSums(*(np.zeros((1, n_genes, width)) for width in (2, 2, len(weights) - 1)))
+        shared = (
+            depths,
+            weights,
+            genes.floor[0],
+            genes.deviance,
+            np.float32(ranking_clip),
+            np.float32(output_clip),
+        )
+
+        def add(part: slice) -> None:
+            per_gene = (array[0][part] for array in (genes.table, genes.tilt, *sums))
+            residuals.zero_residual_sums(*shared, _scratch(len(depths)), *per_gene)
+
+        self._share_genes(add, n_genes)
+        return sums
+
+    def add_residual_sums(
+        self,
+        counts: Csr,
+        cells: Cells,
+        genes: Genes,
+        ranking_clips: Host,
+        output_clip: float,
+        sums: ResidualSums,
+    ) -> None:
+        longest = _longest_row(counts)
+        clips = ranking_clips, np.float32(output_clip)
+        scratch = _scratch(longest), np.empty((2, longest))
+        residuals.add_residual_sums(*kernel_arguments(counts), *cells, *genes, *clips, *scratch, *sums)
+
+    def dense_residuals(self, counts: Csr, cells: Cells, columns: Columns, scaled: bool, out: Host) -> None:
+        residuals.dense_residuals(
+            *kernel_arguments(counts),
+            *cells,
+            np.ascontiguousarray(columns.genes.table.transpose(0, 2, 1)),
+            *columns.genes[1:],
+            columns.of_gene.view(np.uint32),
+            np.float32(columns.clip),
+            columns.centre,
+            columns.gain,
+            columns.effects,
+            scaled,
+            _scratch(out.shape[1] + 1),
+            out,
+        )
+
+    def corrected_counts(self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool) -> Csr:
+        most_lifted = _longest_row(abundant)
+        capacity = len(counts.values) + counts.n_rows * most_lifted + 1
+        values, indices = np.empty(capacity, np.float32), np.empty(capacity, np.int32)
+        offsets = np.zeros(counts.n_rows + 1, np.int64)
+        residuals.corrected_counts(
+            *kernel_arguments(counts),
+            cells.sample,
+            cells.depth,
+            genes.table,
+            genes.tilt,
+            *kernel_arguments(abundant),
+            logged,
+            _scratch(max(_longest_row(counts), most_lifted)),
+            np.empty(most_lifted + 1, np.uint32),
+            values,
+            indices.view(np.uint32),
+            offsets,
+        )
+        return Csr(values[: offsets[-1]], indices[: offsets[-1]], offsets, counts.n_genes)

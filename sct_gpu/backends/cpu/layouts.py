@@ -1,0 +1,135 @@
+"""Kernels that turn other layouts of a matrix into rows with rising indices."""
+
+from typing import Any
+
+import numpy as np
+from numba.extending import intrinsic
+
+from sct_gpu.backends.cpu.jit import frozen, kernel
+from sct_gpu.backends.protocol import Csr, Host
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _lowest_bit(_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], context.get_constant(np.bool_, True))
+
+    return word(word), generate
+
+
+@kernel
+def _sort_rows(
+    values: Host,
+    genes: Host,
+    offsets: Host,
+    dense: Host,
+    present: Host,
+    out_values: Host,
+    out_genes: Host,
+    out_offsets: Host,
+) -> None:
+    """Scatter each row and read it back by a bitmap, which is several times faster than comparing."""
+    filled = 0
+    for row in range(len(offsets) - 1):
+        row_values, row_genes = (
+            values[offsets[row] : offsets[row + 1]],
+            genes[offsets[row] : offsets[row + 1]],
+        )
+        for i in range(len(row_values)):
+            dense[row_genes[i]] += row_values[i]
+            present[row_genes[i] >> 6] |= 1 << (row_genes[i] & 63)
+        for block in range(len(present)):
+            word = present[block]
+            present[block] = 0
+            while word:
+                gene = np.uint32(block * 64 + _lowest_bit(word))
+                word &= word - 1
+                out_genes[filled], out_values[filled] = gene, dense[gene]
+                dense[gene] = 0
+                filled += 1
+        out_offsets[row + 1] = filled
+
+
+def _empty_rows(n_entries: int, n_rows: int) -> tuple[Host, Host, Host]:
+    return np.empty(n_entries, np.float32), np.empty(n_entries, np.int32), np.zeros(n_rows + 1, np.int64)
+
+
+def sort_rows(counts: Csr) -> Csr:
+    values, genes, offsets = _empty_rows(len(counts.values), counts.n_rows)
+    scratch = np.zeros(counts.n_genes, np.float32), np.zeros(counts.n_genes // 64 + 1, np.int64)
+    _sort_rows(*kernel_arguments(counts), *scratch, values, genes, offsets)
+    return Csr(values[: offsets[-1]], genes[: offsets[-1]], offsets, counts.n_genes)
+
+
+def kernel_arguments(counts: Csr) -> tuple[Host, Host, Host]:
+    return frozen(counts.values), frozen(counts.genes, np.uint32), frozen(counts.offsets)
+
+
+@kernel
+def _count_rows(cells: Host, starts: Host, per_row: Host) -> int:
+    """Returns -1 at a row out of range, else whether all columns are sorted."""
+    is_sorted = True
+    for gene in range(len(starts) - 1):
+        column, last = cells[starts[gene] : starts[gene + 1]], 0
+        for i in range(len(column)):
+            if not 0 <= column[i] < len(per_row):
+                return -1
+            per_row[np.uint64(column[i])] += 1
+            is_sorted &= column[i] >= last
+            last = column[i]
+    return int(is_sorted)
+
+
+def count_rows(cells: Host, starts: Host, n_rows: int) -> tuple[Host | None, bool]:
+    """The entries in each row of a CSC matrix (None if an index is out of range), and if it is sorted."""
+    per_row = np.zeros(n_rows, np.int64)
+    status = _count_rows(frozen(cells), frozen(starts), per_row)
+    return None if status < 0 else per_row, status == 1
+
+
+@kernel
+def _transpose(
+    values: Host, cells: Host, starts: Host, first: int, cursor: Host, out_values: Host, out_genes: Host
+) -> None:
+    for gene in range(len(starts) - 1):
+        low, high = starts[gene], starts[gene + 1]
+        while low < high:
+            middle = (low + high) >> 1
+            if cells[middle] < first:
+                low = middle + 1
+            else:
+                high = middle
+        for i in range(np.uint64(low), np.uint64(starts[gene + 1])):
+            row = np.uint64(cells[i] - first)
+            if row >= len(cursor):
+                break
+            at = np.uint64(cursor[row])
+            cursor[row] += 1
+            out_values[at], out_genes[at] = values[i], gene
+
+
+def transpose_rows(values: Host, cells: Host, starts: Host, first: int, offsets: Host) -> Csr:
+    """The rows of a sorted CSC matrix from `first` on, whose `offsets` follow from `count_rows`."""
+    out_values, out_genes = np.empty(offsets[-1], values.dtype), np.empty(offsets[-1], np.int32)
+    _transpose(
+        frozen(values), frozen(cells), frozen(starts), first, offsets[:-1].copy(), out_values, out_genes
+    )
+    return Csr(out_values, out_genes, offsets, len(starts) - 1)
+
+
+@kernel
+def _compress(dense: Host, values: Host, genes: Host, offsets: Host) -> None:
+    filled = np.uint64(0)
+    for row in range(dense.shape[0]):
+        for gene in range(dense.shape[1]):
+            values[filled], genes[filled] = dense[row, gene], gene
+            filled += np.uint64(dense[row, gene] != 0)
+        offsets[row + 1] = filled
+
+
+def compress_rows(dense: Host) -> Csr:
+    """The non-zeros of a dense block, in its own type."""
+    values, genes = np.empty(dense.size + 1, dense.dtype), np.empty(dense.size + 1, np.int32)
+    offsets = np.zeros(len(dense) + 1, np.int64)
+    _compress(frozen(np.ascontiguousarray(dense)), values, genes, offsets)
+    return Csr(values[: offsets[-1]].copy(), genes[: offsets[-1]].copy(), offsets, dense.shape[1])

@@ -1,0 +1,197 @@
+"""Newton iterations per gene. The mathematics is in docs/method.md."""
+
+import math
+
+from sct_gpu.backends.cpu.jit import helper, kernel
+from sct_gpu.backends.protocol import Host
+
+MAX_STEPS = 100
+TOLERANCE = 1e-8
+COX_REID = 0.495
+LOG_LEAST_DISPERSION = math.log(1e-6)
+LOG_MOST_DISPERSION = math.log(1e8)
+INTERCEPT_REACH = 50.0
+V1_STEPS = 9
+V1_TOLERANCE = 1.22e-4
+
+
+@helper
+def _bracketed_step(
+    x: float, slope: float, curvature: float, low: float, high: float
+) -> tuple[float, float, float]:
+    """Towards a maximum: Newton's step if it stays in the bracket, else to the bracket's middle."""
+    if slope > 0:
+        low = x
+    else:
+        high = x
+    step = -slope / curvature
+    if not (curvature < 0 and low <= x + step <= high):
+        step = 0.5 * (low + high) - x
+    return step, low, high
+
+
+@helper
+def _gamma_remainders(x: float) -> tuple[float, float]:
+    """`ln(x) - digamma(x)` and `trigamma(x) - 1/x`, by their asymptotic series, for x of 8 or more."""
+    r = 1.0 / x
+    s = r * r
+    return (
+        r / 2 + s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s * (1 / 240 - s / 132)))),
+        s * (0.5 + r * (1 / 6 - s * (1 / 30 - s * (1 / 42 - s * (1 / 30 - s * (5 / 66)))))),
+    )
+
+
+@helper
+def _count_terms(theta: float, survivors: Host, values: Host, cells: Host) -> tuple[float, float]:
+    """Over all cells and j below the count: the sums of `j/(theta+j)` and `theta*j/(theta+j)**2`.
+
+    They stand in for the digamma and trigamma terms, less the parts that cancel.
+    """
+    first = second = 0.0
+    width = len(survivors)
+    for j in range(1, width):
+        if survivors[j] == 0:
+            return first, second
+        inverse = 1.0 / (theta + j)
+        first += survivors[j] * j * inverse
+        second += survivors[j] * j * inverse * inverse * theta
+    near_digamma, near_trigamma = _gamma_remainders(theta + width)
+    for i in range(len(values)):
+        far_digamma, far_trigamma = _gamma_remainders(theta + values[i])
+        ratio = (values[i] - width) / (theta + width)
+        inverses = math.log1p(ratio) + near_digamma - far_digamma
+        squares = ratio / (theta + values[i]) + near_trigamma - far_trigamma
+        first += cells[i] * (values[i] - width - theta * inverses)
+        second += cells[i] * theta * (inverses - theta * squares)
+    return first, second
+
+
+@kernel
+def solve_intercepts(
+    depths: Host, cell_weights: Host, count_weights: Host, dispersion: Host, intercept: Host, converged: Host
+) -> None:
+    for gene in range(len(intercept)):
+        weights, a = count_weights[gene], dispersion[gene]
+        count_total = depth_total = 0.0
+        for k in range(len(depths)):
+            count_total += weights[k]
+            depth_total += cell_weights[k] * depths[k]
+        x = math.log(count_total / depth_total)
+        low, high = x - INTERCEPT_REACH, x + INTERCEPT_REACH
+        for _ in range(MAX_STEPS):
+            rate, slope, curvature = math.exp(x), 0.0, 0.0
+            for k in range(len(depths)):
+                mu = rate * depths[k]
+                damping = 1.0 / (1.0 + a * mu)
+                slope += (weights[k] - cell_weights[k] * mu) * damping
+                curvature -= (cell_weights[k] + a * weights[k]) * mu * damping * damping
+            step, low, high = _bracketed_step(x, slope, curvature, low, high)
+            x += step
+            if abs(step) < TOLERANCE:
+                converged[gene] = True
+                break
+        intercept[gene] = x
+
+
+@helper
+def _slope_at_poisson(
+    cell_weights: Host, weights: Host, means: Host, survivors: Host, values: Host, cells: Host
+) -> float:
+    width = len(survivors)
+    pairs = crossed = linear = squared = 0.0
+    for j in range(width):
+        pairs += survivors[j] * j
+    for i in range(len(values)):
+        pairs += cells[i] * (values[i] * (values[i] - 1) - width * (width - 1)) / 2
+    for k in range(len(means)):
+        crossed += weights[k] * means[k]
+        linear += cell_weights[k] * means[k]
+        squared += cell_weights[k] * means[k] * means[k]
+    return pairs - crossed + squared / 2 + COX_REID * squared / linear
+
+
+@helper
+def _mean_terms(a: float, cell_weights: Host, weights: Host, means: Host) -> tuple[float, float]:
+    """The part of the slope and curvature in `ln a` that depends on the means, Cox-Reid's included."""
+    slope = curvature = r1 = r2 = r3 = 0.0
+    for k in range(len(means)):
+        damping = 1.0 / (1.0 + a * means[k])
+        r = means[k] * damping
+        gap = math.log1p(a * means[k]) / a - r
+        slope += cell_weights[k] * gap - weights[k] * a * r
+        curvature += cell_weights[k] * (a * r * r - gap) - weights[k] * a * r * damping
+        r1 += cell_weights[k] * r
+        r2 += cell_weights[k] * r * r
+        r3 += cell_weights[k] * r * r * r
+    penalty = a * r2 / r1
+    return slope + COX_REID * penalty, curvature + COX_REID * (penalty + penalty**2 - 2 * a * a * r3 / r1)
+
+
+@kernel
+def solve_dispersions(
+    cell_weights: Host,
+    tail_values: Host,
+    tail_cells: Host,
+    tail_offsets: Host,
+    count_weights: Host,
+    survivors: Host,
+    means: Host,
+    dispersion: Host,
+    converged: Host,
+) -> None:
+    for gene in range(len(dispersion)):
+        values = tail_values[tail_offsets[gene] : tail_offsets[gene + 1]]
+        cells = tail_cells[tail_offsets[gene] : tail_offsets[gene + 1]]
+        if (
+            _slope_at_poisson(cell_weights, count_weights[gene], means[gene], survivors[gene], values, cells)
+            < 0
+        ):
+            dispersion[gene], converged[gene] = 0.0, True
+            continue
+        low, high = LOG_LEAST_DISPERSION, LOG_MOST_DISPERSION
+        x = min(max(math.log(dispersion[gene]), low), high)
+        for _ in range(MAX_STEPS):
+            a = math.exp(x)
+            first, second = _count_terms(1.0 / a, survivors[gene], values, cells)
+            slope, curvature = _mean_terms(a, cell_weights, count_weights[gene], means[gene])
+            step, low, high = _bracketed_step(x, slope + first, curvature + second, low, high)
+            x += step
+            if abs(step) < TOLERANCE:
+                converged[gene] = True
+                break
+        dispersion[gene] = math.exp(x)
+
+
+@kernel
+def iterate_thetas(
+    cell_weights: Host,
+    tail_values: Host,
+    tail_cells: Host,
+    tail_offsets: Host,
+    count_weights: Host,
+    survivors: Host,
+    means: Host,
+    thetas: Host,
+    converged: Host,
+) -> None:
+    for gene in range(len(thetas)):
+        values = tail_values[tail_offsets[gene] : tail_offsets[gene + 1]]
+        cells = tail_cells[tail_offsets[gene] : tail_offsets[gene + 1]]
+        theta = thetas[gene]
+        for _ in range(V1_STEPS):
+            theta = abs(theta)
+            first, second = _count_terms(theta, survivors[gene], values, cells)
+            score, information = -first / theta, -(first + second) / (theta * theta)
+            for k in range(len(cell_weights)):
+                mu, weight = means[gene, k], count_weights[gene, k]
+                share = mu / (theta + mu)
+                score += cell_weights[k] * (share - math.log1p(mu / theta)) + weight * share / theta
+                information += (
+                    weight * share * (2 - share) / theta - cell_weights[k] * share * share
+                ) / theta
+            step = score / information
+            theta += step
+            if abs(step) <= V1_TOLERANCE:
+                converged[gene] = True
+                break
+        thetas[gene] = theta

@@ -1,0 +1,119 @@
+"""Devices, streams and memory."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
+
+import cupy
+import numpy as np
+
+from sct_gpu.backends.cuda.launchers import CudaKernels
+from sct_gpu.backends.cuda.staging import Staging
+from sct_gpu.backends.protocol import Array, Host, Plan, T
+from sct_gpu.backends.threads import run_together
+
+MOST_LANES = 8
+MOST_ENTRIES_FROM_HOST = 1 << 24
+MOST_ENTRIES_ON_DEVICE = 1 << 28
+LEAST_ENTRIES = 1 << 12
+WORKING_BYTES_PER_ENTRY = 96  # sorting a chunk's rows takes the most
+
+
+@functools.cache
+def _lane_stream(device_id: int, lane: int) -> cupy.cuda.Stream:  # noqa: ARG001
+    """Streams live on, because CuPy's pool reuses a block only on the stream that freed it."""
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+class CudaBackend(CudaKernels):
+    """Host chunks go through *lanes*: threads that each have a stream and pinned slabs of their own.
+
+    While one lane computes, others copy. Input on the device takes one lane, on the caller's stream.
+    """
+
+    name = "cuda"
+    xp: ModuleType = cupy
+
+    def __init__(self, n_threads: int, device_id: int | None) -> None:
+        self.n_threads = n_threads
+        self._device_id = cupy.cuda.runtime.getDevice() if device_id is None else device_id
+        self._lane = threading.local()
+
+    def active(self) -> AbstractContextManager[object]:
+        return cupy.cuda.Device(self._device_id)
+
+    def device_name(self) -> str:
+        return cupy.cuda.runtime.getDeviceProperties(self._device_id)["name"].decode()
+
+    def free_bytes(self) -> int:
+        """What the device and CuPy's pool can still give, within the pool's limit if one is set."""
+        with self.active():
+            pool = cupy.get_default_memory_pool()
+            free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+            return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+
+    def plan(self, on_device: bool) -> Plan:
+        half = self.free_bytes() // 2
+        lanes = 1 if on_device else min(self.n_threads, MOST_LANES)
+        most = MOST_ENTRIES_ON_DEVICE if on_device else MOST_ENTRIES_FROM_HOST
+        entries = max(LEAST_ENTRIES, min(most, half // (lanes * WORKING_BYTES_PER_ENTRY)))
+        return Plan(entries, lanes, spare_bytes=0 if on_device else half // 2)
+
+    def run(self, work: Callable[[int], T], n_workers: int) -> list[T]:
+        # CuPy keeps the allocator, the device and the stream per thread.
+        allocator = cupy.cuda.get_allocator()
+        with self.active():
+            callers = cupy.cuda.get_current_stream()
+            streams = [callers]
+            if n_workers > 1:
+                callers.synchronize()
+                streams = [_lane_stream(self._device_id, lane) for lane in range(n_workers)]
+
+        def in_lane(lane: int) -> T:
+            with self.active(), cupy.cuda.using_allocator(allocator), streams[lane]:
+                self._lane.staging = functools.cache(lambda: Staging(streams[lane]))
+                try:
+                    return work(lane)
+                finally:
+                    streams[lane].synchronize()
+                    self._lane.staging = None
+
+        return run_together(in_lane, n_workers)
+
+    def _staging(self) -> Staging | None:
+        staging = getattr(self._lane, "staging", None)
+        return staging and staging()
+
+    def upload(self, array: Array) -> Array:
+        if isinstance(array, cupy.ndarray):
+            return cupy.ascontiguousarray(array)
+        staging, array = self._staging(), np.ascontiguousarray(array)
+        return staging.upload(array) if staging else cupy.asarray(array)
+
+    def download(self, array: Array) -> Host:
+        host = np.empty(array.shape, array.dtype)
+        self.copy_into(host, cupy.ascontiguousarray(array))
+        return host
+
+    def copy_into(self, target: Array, array: Array) -> None:
+        if isinstance(target, cupy.ndarray):
+            cupy.copyto(target, array)
+        elif staging := self._staging():
+            staging.download(array, target)
+        else:
+            array.get(out=target)
+
+    @contextmanager
+    def writing_to(self, target: Array) -> Iterator[Array]:
+        if isinstance(target, cupy.ndarray):
+            yield target
+        else:
+            buffer = cupy.empty(target.shape, target.dtype)
+            yield buffer
+            self.copy_into(target, buffer)
+
+    def top_eigenpairs(self, symmetric: Array, k: int) -> tuple[Host, Host]:
+        values, vectors = cupy.linalg.eigh(symmetric)
+        return self.download(values[-k:]), self.download(vectors[:, -k:])

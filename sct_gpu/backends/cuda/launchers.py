@@ -1,0 +1,149 @@
+"""Launches of the RawKernels. CuPy checks no argument: a Python int arrives as `long long`."""
+
+import functools
+from typing import Any
+
+import cupy
+import numpy as np
+
+from sct_gpu.backends.cuda.sources import OPTIONS, kernel_source
+from sct_gpu.backends.protocol import Array, Cells, Columns, Csr, Flaw, Genes, Likelihood, ResidualSums
+
+WARP = 32
+BLOCK_THREADS = 256
+
+
+@functools.cache
+def _kernel(file: str, name: str) -> cupy.RawKernel:
+    return cupy.RawKernel(kernel_source(file), name, options=OPTIONS)
+
+
+def _per_block(file: str, name: str, n_blocks: int, *arguments: Any) -> None:
+    if n_blocks:
+        _kernel(file, name)((n_blocks,), (BLOCK_THREADS,), arguments)
+
+
+def _per_warp(file: str, name: str, n_warps: int, *arguments: Any) -> None:
+    _per_block(file, name, -(-n_warps * WARP // BLOCK_THREADS), *arguments)
+
+
+def _per_row(file: str, name: str, counts: Csr, *arguments: Any) -> None:
+    _per_warp(file, name, counts.n_rows, *counts[:3], counts.n_rows, int(counts.n_genes), *arguments)
+
+
+def _cell_arguments(cells: Cells) -> tuple[Any, ...]:
+    return cells.sample, cells.depth, cells.covariates.shape[1], cells.covariates
+
+
+def _mean_arguments(genes: Genes) -> tuple[Any, ...]:
+    return genes.table, genes.tilt, int(genes.tilt.size > 0)
+
+
+def _gene_arguments(genes: Genes) -> tuple[Any, ...]:
+    return *_mean_arguments(genes), genes.floor, int(genes.deviance)
+
+
+def _iterate(name: str, likelihood: Likelihood, means: Array, start: Array) -> tuple[Array, Array]:
+    n_genes, n_nodes = means.shape
+    estimate, converged = cupy.empty(n_genes), cupy.empty(n_genes, bool)
+    sizes = n_genes, n_nodes, likelihood.survivors.shape[1]
+    _per_warp("newton", name, n_genes, *sizes, *likelihood[1:], means, start, estimate, converged)
+    return estimate, converged
+
+
+class CudaKernels:
+    """The kernels of `Backend`, on the current device and stream."""
+
+    def scan(self, counts: Csr) -> tuple[Array, Flaw]:
+        totals, flaws = cupy.empty(counts.n_rows), cupy.zeros(1, np.int32)
+        _per_row("summaries", "scan", counts, totals, flaws)
+        return totals, Flaw(int(flaws[0]))
+
+    def sort_rows(self, counts: Csr) -> Csr:
+        rows = cupy.searchsorted(counts.offsets, cupy.arange(len(counts.values)), side="right") - 1
+        keys, position = cupy.unique(rows << 32 | counts.genes, return_inverse=True)
+        values = cupy.bincount(position, weights=counts.values).astype(np.float32)
+        offsets = cupy.searchsorted(keys, cupy.arange(counts.n_rows + 1) << 32)
+        return Csr(values, (keys & 0xFFFFFFFF).astype(np.int32), offsets, counts.n_genes)
+
+    def row_sums(self, counts: Csr, weights: Array) -> Array:
+        sums = cupy.empty((counts.n_rows, 2))
+        _per_warp("summaries", "row_sums", counts.n_rows, *counts[:3], counts.n_rows, weights, sums)
+        return sums
+
+    def add_histogram(self, counts: Csr, sample: Array, histogram: Array) -> Array:
+        keys, n_keys = cupy.empty(len(counts.values), np.int64), cupy.zeros(1, np.uint64)
+        _per_row("summaries", "add_histogram", counts, sample, histogram.shape[1], histogram, keys, n_keys)
+        return keys[: int(n_keys[0])].copy()
+
+    def add_depth_moments(
+        self, counts: Csr, sample: Array, position: Array, slot: Array, moments: Array
+    ) -> None:
+        _per_row("moments", "add_depth_moments", counts, sample, position, slot, *moments.shape[1:], moments)
+
+    def solve_intercepts(self, likelihood: Likelihood, dispersion: Array) -> tuple[Array, Array]:
+        n_genes, n_nodes = likelihood.count_weights.shape
+        results = cupy.empty(n_genes), cupy.empty(n_genes, bool)
+        _per_warp(
+            "newton", "solve_intercepts", n_genes, n_genes, n_nodes, *likelihood[:3], dispersion, *results
+        )
+        return results
+
+    def solve_dispersions(self, likelihood: Likelihood, means: Array, start: Array) -> tuple[Array, Array]:
+        return _iterate("solve_dispersions", likelihood, means, start)
+
+    def iterate_thetas(self, likelihood: Likelihood, means: Array, start: Array) -> tuple[Array, Array]:
+        return _iterate("iterate_thetas", likelihood, means, start)
+
+    def zero_residual_sums(
+        self, depths: Array, weights: Array, genes: Genes, ranking_clip: float, output_clip: float
+    ) -> ResidualSums:
+        n_genes, n_terms = genes.table.shape[1], len(weights) - 1
+        sums = ResidualSums(*(cupy.empty((1, n_genes, width)) for width in (2, 2, n_terms)))
+        points = len(depths), depths, n_terms, weights
+        clips = np.float32(ranking_clip), np.float32(output_clip)
+        arguments = n_genes, *_gene_arguments(genes), *points, *clips, *sums
+        _per_warp("residual_sums", "zero_residual_sums", n_genes, *arguments)
+        return sums
+
+    def add_residual_sums(
+        self,
+        counts: Csr,
+        cells: Cells,
+        genes: Genes,
+        ranking_clips: Array,
+        output_clip: float,
+        sums: ResidualSums,
+    ) -> None:
+        arguments = *_cell_arguments(cells), *_gene_arguments(genes), ranking_clips, np.float32(output_clip)
+        _per_row("residual_sums", "add_residual_sums", counts, *arguments, *sums)
+
+    def dense_residuals(self, counts: Csr, cells: Cells, columns: Columns, scaled: bool, out: Array) -> None:
+        _per_block(
+            "dense_residuals",
+            "dense_residuals",
+            counts.n_rows,
+            *counts[:3],
+            *_cell_arguments(cells),
+            *_gene_arguments(columns.genes),
+            columns.of_gene,
+            out.shape[1],
+            np.float32(columns.clip),
+            columns.centre,
+            columns.gain,
+            columns.effects,
+            int(scaled),
+            out,
+        )
+
+    def corrected_counts(self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool) -> Csr:
+        model = cells.sample, cells.depth, *_mean_arguments(genes), abundant.genes, abundant.offsets
+
+        def launch(writing: bool, offsets: Array, n_entries: int) -> Csr:
+            values, indices = cupy.empty(n_entries, np.float32), cupy.empty(n_entries, np.int32)
+            outputs = int(logged), int(writing), offsets, values, indices
+            _per_row("corrected_counts", "corrected_counts", counts, *model, *outputs)
+            return Csr(values, indices, offsets, counts.n_genes)
+
+        offsets = cupy.cumsum(launch(False, cupy.zeros(counts.n_rows + 1, np.int64), 0).offsets)
+        return launch(True, offsets, int(offsets[-1]))

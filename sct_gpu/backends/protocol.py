@@ -1,0 +1,185 @@
+"""What a back end provides, and the arrays that its kernels take.
+
+Kernels get C-contiguous arrays of the stated types that live on the back end. Those named
+`add_*` accumulate into arrays that the caller owns, so that sums add across chunks.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from enum import IntFlag
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or a CuPy array."""
+
+Host: TypeAlias = np.ndarray[Any, Any]
+T = TypeVar("T")
+
+MAX_COUNT = 1e12
+"""Keeps `mean**2 / theta` finite in float32."""
+
+
+class Flaw(IntFlag):
+    """What `scan` can find in a chunk."""
+
+    BAD_INDEX = 1
+    UNORDERED = 2
+    BAD_VALUE = 4
+    FRACTIONAL = 8
+
+
+class Csr(NamedTuple):
+    """Rows of a cells x genes matrix. Apart from `scan` and `sort_rows`, kernels trust the indices."""
+
+    values: Array  # float32
+    genes: Array  # int32, strictly rising within a row
+    offsets: Array  # int64, from 0
+    n_genes: int
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.offsets) - 1
+
+
+class Cells(NamedTuple):
+    """What the model knows about each row."""
+
+    sample: Array  # int32; -1 for an empty cell, which kernels skip
+    depth: Array  # float32, relative to the depth at which `Genes` states its means
+    covariates: Array  # float32, rows x terms
+
+
+class Genes(NamedTuple):
+    """A negative binomial per sample and gene, with `mu = mean * depth ** (1 + tilt)`."""
+
+    table: Array  # float32, samples x genes x (mean, 1 / theta)
+    tilt: Array  # float32, samples x genes; empty where means are proportional to depth
+    floor: Array  # float32 per sample: the least variance that a Pearson residual divides by
+    deviance: bool = False
+
+
+class Columns(NamedTuple):
+    """The columns of a dense output: `(clipped residual - centre - covariates @ effects) * gain`."""
+
+    of_gene: Array  # int32 per gene: its column, or the number of columns if it has none
+    genes: Genes  # one entry per column
+    clip: float
+    centre: Array  # float32, samples x columns
+    gain: Array  # float32, samples x columns
+    effects: Array  # float32, samples x terms x columns
+
+
+class ResidualSums(NamedTuple):
+    """Sums over cells of residuals `r`, cut at the ranking clip, and `o`, cut at the output clip."""
+
+    ranked: Array  # float64, samples x genes x (r, r**2)
+    excess: Array  # float64, samples x genes x (o - r, o**2 - r**2): rarely touched, as few residuals are cut
+    crossed: Array  # float64, samples x genes x terms: o * covariate
+
+
+class Likelihood(NamedTuple):
+    """All that the likelihood of some genes depends on, whatever the number of cells. All float64."""
+
+    log_depths: Array  # the nodes
+    cell_weights: Array  # per node: sum(f(depth)) is cell_weights @ f(nodes)
+    count_weights: Array  # genes x nodes: sum(count * f(depth)) is count_weights @ f(nodes)
+    survivors: Array  # genes x width: the cells whose count exceeds 0, 1, ...
+    tail_offsets: Array  # int64: each gene's part of the next two
+    tail_values: Array  # the distinct counts of `width` or more
+    tail_cells: Array  # the cells with each
+
+
+class Plan(NamedTuple):
+    """How a back end wants a matrix cut up."""
+
+    entries: int  # per chunk
+    workers: int
+    spare_bytes: int  # for chunks that are kept between passes
+
+
+class Backend(Protocol):
+    name: str
+    xp: ModuleType
+    n_threads: int
+
+    def plan(self, on_device: bool) -> Plan: ...
+
+    def free_bytes(self) -> int: ...
+
+    def device_name(self) -> str: ...
+
+    def active(self) -> AbstractContextManager[object]:
+        """Make this back end's device the current one."""
+
+    def run(self, work: Callable[[int], T], n_workers: int) -> list[T]:
+        """Call `work(0)`, `work(1)`, ... at the same time, and wait for all that they started."""
+
+    def upload(self, array: Array) -> Array: ...
+
+    def download(self, array: Array) -> Host: ...
+
+    def copy_into(self, target: Array, array: Array) -> None:
+        """Copy a back-end array into a contiguous one on the host or on the back end."""
+
+    def writing_to(self, target: Array) -> AbstractContextManager[Array]:
+        """A back-end array whose contents end up in `target`."""
+
+    def top_eigenpairs(self, symmetric: Array, k: int) -> tuple[Host, Host]:
+        """The `k` largest eigenvalues, rising, and their vectors as columns."""
+
+    def scan(self, counts: Csr) -> tuple[Array, Flaw]:
+        """Each row's total, and all that is wrong with the chunk."""
+
+    def sort_rows(self, counts: Csr) -> Csr:
+        """A copy with rising indices, and the values of repeated ones added up."""
+
+    def row_sums(self, counts: Csr, weights: Array) -> Array:
+        """Rows x 2: the sums of `count * weights[gene]`, and of `weights[gene]` over the detected genes."""
+
+    def add_histogram(self, counts: Csr, sample: Array, histogram: Array) -> Array:
+        """Count small values in `histogram` (int32, samples x value x genes).
+
+        Returns an int64 key for each other entry: `sample * n_genes + gene` above the float's 32 bits.
+        """
+
+    def add_depth_moments(
+        self, counts: Csr, sample: Array, position: Array, slot: Array, moments: Array
+    ) -> None:
+        """Add `count * T_k(position)` to `moments[sample, slot[sample, gene], k]`, T being Chebyshev's.
+
+        Genes with slot -1 are skipped. The last slot sums `T_k(position)` over the cells.
+        """
+
+    def solve_intercepts(self, likelihood: Likelihood, dispersion: Array) -> tuple[Array, Array]:
+        """Newton on each gene's intercept, given 1 / theta. Also says which converged."""
+
+    def solve_dispersions(self, likelihood: Likelihood, means: Array, start: Array) -> tuple[Array, Array]:
+        """Bracketed Newton on `ln(1 / theta)` of the Cox-Reid likelihood, given the means at the nodes."""
+
+    def iterate_thetas(self, likelihood: Likelihood, means: Array, start: Array) -> tuple[Array, Array]:
+        """At most nine plain Newton steps on theta, as v1 takes them."""
+
+    def zero_residual_sums(
+        self, depths: Array, weights: Array, genes: Genes, ranking_clip: float, output_clip: float
+    ) -> ResidualSums:
+        """One sample's sums if all counts were zero. `weights` is (1 + terms) x depths, float64."""
+
+    def add_residual_sums(
+        self,
+        counts: Csr,
+        cells: Cells,
+        genes: Genes,
+        ranking_clips: Array,
+        output_clip: float,
+        sums: ResidualSums,
+    ) -> None:
+        """Add what the stored entries change about `zero_residual_sums`."""
+
+    def dense_residuals(self, counts: Csr, cells: Cells, columns: Columns, scaled: bool, out: Array) -> None:
+        """Fill `out`. With `scaled`, it holds a factor for each mean on entry."""
+
+    def corrected_counts(self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool) -> Csr:
+        """Counts as at depth 1. `abundant` lists, per sample, the genes whose zeros can become positive."""

@@ -1,0 +1,39 @@
+"""The threads that both back ends work on."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+
+def count_threads(n_jobs: int | None) -> int:
+    """At most the CPUs that this process may use. None and -1 mean all, -2 all but one."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if n_jobs is None:
+        return allowed
+    return min(n_jobs, allowed) if n_jobs > 0 else max(1, allowed + 1 + n_jobs)
+
+
+def map_ordered(function: Callable[[A], T], items: Iterable[A], n_threads: int) -> Iterator[T]:
+    """Works ahead of the consumer by at most `n_threads` items, which bounds memory."""
+    with ThreadPoolExecutor(n_threads, thread_name_prefix="sct_gpu") as pool:
+        ahead: deque[Future[T]] = deque()
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) > n_threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def run_together(work: Callable[[int], T], n_workers: int) -> list[T]:
+    """Worker 0 is the calling thread, so that Ctrl-C arrives inside the work, which stops the others."""
+    if n_workers == 1:
+        return [work(0)]
+    with ThreadPoolExecutor(n_workers - 1, thread_name_prefix="sct_gpu") as pool:
+        others = [pool.submit(work, worker) for worker in range(1, n_workers)]
+        return [work(0), *(other.result() for other in others)]

@@ -1,0 +1,80 @@
+"""From rows as they are stored to a checked chunk on the back end."""
+
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from sct_gpu.backends import array_module, on_device
+from sct_gpu.backends.protocol import MAX_COUNT, Array, Backend, Csr, Flaw, Host
+from sct_gpu.settings import Settings
+from sct_gpu.io.sources import Rows, Source, refuse_damaged
+
+
+class Chunk(NamedTuple):
+    counts: Csr
+    rows: slice  # of the stream, for slicing arrays that have an entry per cell
+    totals: Array
+    fractional: bool
+    own_bytes: int  # 0 if it only views the source
+
+
+def _rounded(values: Array) -> Array:
+    """Negative values stay as they are, to be refused."""
+    xp = array_module(on_device(values))
+    return xp.where(values < 0, values, xp.rint(values)) if values.dtype.kind == "f" else values
+
+
+def _narrowed(stored: Csr, backend: Backend, rounding: bool) -> Csr:
+    values, genes = _rounded(stored.values) if rounding else stored.values, stored.genes
+    if (
+        genes.dtype.itemsize > 4
+        and len(genes)
+        and not 0 <= int(genes.min()) <= int(genes.max()) < stored.n_genes
+    ):
+        genes = (
+            genes.clip(0, stored.n_genes) + (genes < 0) * stored.n_genes
+        )  # so that no cast wraps it into range
+    with np.errstate(over="ignore"):
+        arrays = values.astype(np.float32, copy=False), genes.astype(np.int32, copy=False), stored.offsets
+    return Csr(*map(backend.upload, arrays), stored.n_genes)  # type: ignore[call-arg]
+
+
+def load_chunk(
+    source: Source, wanted: Rows, rows: slice, first_cell: int, backend: Backend, settings: Settings
+) -> Chunk:
+    """`first_cell` is where the source starts in the user's matrix, for messages."""
+    stored = source.read(wanted)
+    counts = _narrowed(stored, backend, settings.round_counts)
+    totals, flaws = backend.scan(counts)
+    if Flaw.BAD_INDEX in flaws:
+        refuse_damaged(source.name, f"a gene index is outside 0 to {source.shape[1] - 1:,}")
+    if Flaw.UNORDERED in flaws:
+        counts = backend.sort_rows(_narrowed(stored, backend, False) if settings.round_counts else counts)
+        if settings.round_counts:
+            counts = counts._replace(values=_rounded(counts.values))
+        totals, flaws = backend.scan(counts)
+    if Flaw.BAD_VALUE in flaws or (Flaw.FRACTIONAL in flaws and settings.fractions == "refuse"):
+        cells = np.arange(wanted.start, wanted.stop) if isinstance(wanted, slice) else wanted
+        _refuse_value(source, counts, cells + first_cell, flaws, backend)
+
+    lent = source.lends_views and isinstance(wanted, slice)
+    own_bytes = sum(
+        new.nbytes for new, old in zip(counts[:2], stored, strict=False) if not (lent and new is old)
+    )
+    return Chunk(counts, rows, totals, Flaw.FRACTIONAL in flaws, own_bytes)
+
+
+def _refuse_value(source: Source, counts: Csr, cells: Host, flaws: Flaw, backend: Backend) -> NoReturn:
+    values, genes, offsets = map(backend.download, counts[:3])
+    if Flaw.BAD_VALUE in flaws:
+        wrong = ~((values >= 0) & (values <= np.float32(MAX_COUNT)))
+        advice = f"Counts must lie between 0 and {MAX_COUNT:g}. Name the raw counts with layer=."
+    else:
+        wrong = values != np.floor(values)
+        advice = (
+            "Counts must be whole numbers. If these are normalized values, name the raw counts with layer=; "
+            "if they are estimated or ambient-corrected counts, pass round_counts=True."
+        )
+    entry = int(wrong.argmax())
+    name, cell = source.locate(int(cells[np.searchsorted(offsets, entry, "right") - 1]))
+    raise ValueError(f"{name} holds {values[entry]!s} at cell {cell}, gene {genes[entry]}. {advice}")

@@ -1,0 +1,120 @@
+"""Each gene's histogram of counts: exact, and the same for any chunking."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from sct_gpu.backends.protocol import Array, Backend, Host
+from sct_gpu.engine.chunks import Chunk
+from sct_gpu.engine.stream import Stream
+
+MOST_PENDING_KEYS = 1 << 21
+
+
+class GeneCounts(NamedTuple):
+    """One sample's histograms: `cells[i]` cells have `value[i]` of `gene[i]`. A gene's values rise."""
+
+    gene: Host
+    value: Host
+    cells: Host
+    n_genes: int
+
+    def sum(self, of: Callable[[Host], Host] = np.positive) -> Host:
+        """Per gene, over the non-zero counts. Genes with equal histograms get equal bits."""
+        return np.bincount(self.gene, self.cells * of(self.value), self.n_genes).astype(np.float64)
+
+    def detected(self) -> Host:
+        return self.sum(np.ones_like)
+
+    def mean_and_variance(self, n_cells: int) -> tuple[Host, Host]:
+        """Each is one division of exact integers, so a variance that equals the mean compares equal."""
+        total = self.sum()
+        spread = np.maximum(n_cells * self.sum(np.square) - total**2, 0)
+        return total / n_cells, spread / (float(n_cells) * max(n_cells - 1, 1))
+
+    def take(self, genes: Host) -> "GeneCounts":
+        position = np.full(self.n_genes, -1)
+        position[genes] = np.arange(len(genes))
+        kept = np.flatnonzero(position[self.gene] >= 0)
+        return GeneCounts(position[self.gene[kept]], self.value[kept], self.cells[kept], len(genes))
+
+    def median(self, among: Host) -> float:
+        """Of the non-zero counts of the genes in a mask."""
+        order = np.argsort(self.value, kind="stable")
+        seen = np.cumsum((self.cells * among[self.gene])[order])
+        return float(
+            self.value[order[np.searchsorted(seen, [(seen[-1] + 1) // 2, seen[-1] // 2 + 1])]].mean()
+        )
+
+
+@dataclass
+class Summary:
+    """Small counts are tallied in `table`, others under the keys of `Backend.add_histogram`."""
+
+    totals: list[Host]
+    table: Host
+    keys: Host
+    key_cells: Host
+
+    def __add__(self, other: Self) -> "Summary":
+        keys, cells = _merge((self.keys, self.key_cells), (other.keys, other.key_cells))
+        return Summary(self.totals + other.totals, self.table + other.table, keys, cells)
+
+    def row_totals(self) -> Host:
+        return np.concatenate([np.empty(0), *self.totals])
+
+    def of_sample(self, sample: int = 0) -> GeneCounts:
+        n_genes = self.table.shape[2]
+        small = self.table[sample, 1:].ravel()
+        filled = np.flatnonzero(small != 0)
+        value, gene = np.divmod(filled, n_genes)
+        own = slice(*np.searchsorted(self.keys, [sample * n_genes << 32, (sample + 1) * n_genes << 32]))
+        return GeneCounts(
+            np.concatenate([gene, (self.keys[own] >> 32) - sample * n_genes]),
+            np.concatenate([value + 1.0, self.keys[own].astype(np.int32).view(np.float32)]),
+            np.concatenate([small[filled], self.key_cells[own]]).astype(np.float64),
+            n_genes,
+        )
+
+
+def _merge(first: tuple[Host, Host], second: tuple[Host, Host]) -> tuple[Host, Host]:
+    if not len(first[0]):
+        return second
+    keys = np.concatenate([first[0], second[0]])
+    order = np.argsort(keys, kind="stable")  # which finds the two sorted runs
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    return keys[order[starts]], np.add.reduceat(np.concatenate([first[1], second[1]])[order], starts)
+
+
+def _summarize(
+    sample: Host, shape: tuple[int, int, int], backend: Backend, chunks: Iterable[Chunk]
+) -> Summary:
+    xp = backend.xp
+    table, totals = xp.zeros(shape, np.int32), []
+    tail: tuple[Host, Host] = np.empty(0, np.int64), np.empty(0, np.int64)
+    pending: list[Array] = []
+
+    def merged() -> tuple[Host, Host]:
+        if not any(map(len, pending)):
+            return tail
+        keys, cells = xp.unique(xp.concatenate(pending), return_counts=True)
+        return _merge(tail, (backend.download(keys), backend.download(cells)))
+
+    for chunk in chunks:
+        pending.append(backend.add_histogram(chunk.counts, backend.upload(sample[chunk.rows]), table))
+        totals.append(backend.download(chunk.totals))
+        if sum(map(len, pending)) > max(MOST_PENDING_KEYS, len(tail[0])):
+            tail, pending = merged(), []
+    return Summary(totals, backend.download(table), *merged())
+
+
+def summarize(
+    stream: Stream, sample: Host | None = None, n_samples: int = 1, label: str = "summaries"
+) -> Summary:
+    """One pass for each cell's total and each sample's histograms."""
+    sample = np.zeros(stream.shape[0], np.int32) if sample is None else sample
+    shape = n_samples, 32 if n_samples <= 4 else 8, stream.shape[1]
+    return stream.sum(label, partial(_summarize, sample, shape), 4 * int(np.prod(shape)))

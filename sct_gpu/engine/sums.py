@@ -1,0 +1,98 @@
+"""The passes whose sums are plain arrays."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from sct_gpu.backends.protocol import Backend, Cells, Genes, Host, ResidualSums
+from sct_gpu.engine.chunks import Chunk
+from sct_gpu.engine.stream import Stream
+
+Arrays = TypeVar("Arrays", bound=tuple[Any, ...])
+
+
+class Sums:
+    """Several arrays that add one by one."""
+
+    def __init__(self, arrays: Iterable[Host]) -> None:
+        self.arrays = list(arrays)
+
+    def __add__(self, other: Self) -> "Sums":
+        return Sums(mine + theirs for mine, theirs in zip(self.arrays, other.arrays, strict=True))
+
+
+def uploaded(backend: Backend, arrays: Arrays) -> Arrays:
+    """A named tuple with all its arrays, nested ones too, on the back end."""
+
+    def move(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return uploaded(backend, item)
+        return backend.upload(item) if isinstance(item, np.ndarray) else item
+
+    return type(arrays)(*map(move, arrays))
+
+
+def cells_of(chunk: Chunk, cells: Cells, backend: Backend) -> Cells:
+    return Cells(*(backend.upload(array[chunk.rows]) for array in cells))
+
+
+def _row_sums(weights: Host | None, backend: Backend, chunks: Iterable[Chunk]) -> list[Host]:
+    if weights is None:
+        return [backend.download(chunk.totals) for chunk in chunks]
+    on_backend = backend.upload(weights.astype(np.float64))
+    return [backend.download(backend.row_sums(chunk.counts, on_backend))[:, 0] for chunk in chunks]
+
+
+def row_totals(stream: Stream, weights: Host | None = None) -> Host:
+    """Each cell's sum of counts, with a weight per gene if any are given."""
+    return np.concatenate([np.empty(0), *stream.sum("depths", partial(_row_sums, weights))])
+
+
+def _depth_moments(
+    sample: Host,
+    position: Host,
+    slot: Host,
+    shape: tuple[int, ...],
+    backend: Backend,
+    chunks: Iterable[Chunk],
+) -> Host:
+    moments, slots = backend.xp.zeros(shape), backend.upload(slot)
+    for chunk in chunks:
+        per_row = backend.upload(sample[chunk.rows]), backend.upload(position[chunk.rows])
+        backend.add_depth_moments(chunk.counts, *per_row, slots, moments)
+    return backend.download(moments)
+
+
+def depth_moments(stream: Stream, sample: Host, position: Host, slot: Host, order: int) -> Host:
+    shape = len(slot), int(slot.max()) + 2, order
+    task = partial(_depth_moments, sample, position, slot, shape)
+    return stream.sum("depth moments", task, 8 * int(np.prod(shape)))
+
+
+def _stored_residual_sums(
+    cells: Cells,
+    genes: Genes,
+    ranking_clips: Host,
+    output_clip: float,
+    backend: Backend,
+    chunks: Iterable[Chunk],
+) -> Sums:
+    widths = 2, 2, cells.covariates.shape[1]
+    sums = ResidualSums(*(backend.xp.zeros((*genes.table.shape[:2], width)) for width in widths))
+    genes, clips = uploaded(backend, genes), backend.upload(ranking_clips.astype(np.float32))
+    for chunk in chunks:
+        backend.add_residual_sums(
+            chunk.counts, cells_of(chunk, cells, backend), genes, clips, output_clip, sums
+        )
+    return Sums(map(backend.download, sums))
+
+
+def stored_residual_sums(
+    stream: Stream, cells: Cells, genes: Genes, ranking_clips: Host, output_clip: float
+) -> ResidualSums:
+    """What the stored entries add to the residual sums of an all-zero matrix."""
+    task = partial(_stored_residual_sums, cells, genes, ranking_clips, output_clip)
+    sums_bytes = genes.table.nbytes * (4 + cells.covariates.shape[1])
+    return ResidualSums(*stream.sum("residual sums", task, sums_bytes).arrays)

@@ -1,0 +1,100 @@
+"""Host sources that are made of others: genes rearranged, cells picked, or matrices stacked."""
+
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+
+from sct_gpu.backends.protocol import Csr, Host
+from sct_gpu.io.sources import Rows, Source, refuse_damaged, running_total
+from sct_gpu.settings import Settings
+
+
+class Regened(Source):
+    """`column` gives each gene's new position, or -1 to leave it out."""
+
+    def __init__(self, inner: Source, column: Host, n_genes: int) -> None:
+        self.name, self.shape = inner.name, (inner.shape[0], n_genes)
+        self._inner, self._column = inner, column.astype(np.int32)
+
+    def ready(self, settings: Settings) -> Source:
+        other = copy.copy(self)
+        other._inner = self._inner.ready(settings)
+        other.offsets, other.is_sparse, other.dtype = (
+            other._inner.offsets,
+            other._inner.is_sparse,
+            other._inner.dtype,
+        )
+        return other
+
+    def read(self, rows: Rows) -> Csr:
+        values, genes, offsets, n_genes = self._inner.read(rows)
+        if len(genes) and not 0 <= genes.min() <= genes.max() < n_genes:
+            refuse_damaged(self.name, f"a gene index is outside 0 to {n_genes - 1:,}")
+        genes = self._column.take(genes)
+        if len(dropped := np.flatnonzero(genes < 0)):
+            values, genes, offsets = (
+                values[genes >= 0],
+                genes[genes >= 0],
+                offsets - np.searchsorted(dropped, offsets),
+            )
+        return Csr(values, genes, offsets, self.shape[1])
+
+
+def with_genes_at(source: Source, column: Host, n_genes: int) -> Source:
+    return source if np.array_equal(column, np.arange(n_genes)) else Regened(source, column, n_genes)
+
+
+def keeping_genes(source: Source, kept: Host) -> Source:
+    return with_genes_at(source, np.where(kept, np.cumsum(kept) - 1, -1), int(kept.sum()))
+
+
+class Picked(Source):
+    """The cells at some rising positions."""
+
+    def __init__(self, inner: Source, rows: Host) -> None:
+        self.name, self.shape, self._inner, self._rows = inner.name, (len(rows), inner.shape[1]), inner, rows
+
+    def ready(self, settings: Settings) -> Source:
+        other = Picked(self._inner.ready(settings), self._rows)
+        other.offsets = running_total(np.diff(other._inner.offsets)[self._rows])
+        other.is_sparse, other.dtype = other._inner.is_sparse, other._inner.dtype
+        return other
+
+    def read(self, rows: Rows) -> Csr:
+        return self._inner.read(self._rows[rows])
+
+
+class Stacked(Source):
+    def __init__(self, name: str, parts: Sequence[Source]) -> None:
+        self._parts, self._starts = parts, running_total(np.array([part.shape[0] for part in parts]))
+        self.name, self.shape = name, (int(self._starts[-1]), parts[0].shape[1])
+
+    def ready(self, settings: Settings) -> Source:
+        other = Stacked(self.name, [part.ready(settings) for part in self._parts])
+        other.offsets = running_total(np.concatenate([np.diff(part.offsets) for part in other._parts]))
+        other.dtype = np.result_type(*(part.dtype for part in other._parts))
+        other.is_sparse = all(part.is_sparse for part in other._parts)
+        return other
+
+    def locate(self, cell: int) -> tuple[str, int]:
+        part = int(np.searchsorted(self._starts, cell, "right")) - 1
+        return self._parts[part].locate(cell - int(self._starts[part]))
+
+    def read(self, rows: Rows) -> Csr:
+        blocks = []
+        for part, start in zip(self._parts, self._starts.tolist(), strict=False):
+            stop = start + part.shape[0]
+            if isinstance(rows, slice):
+                if max(rows.start, start) < min(rows.stop, stop):
+                    blocks.append(
+                        part.read(slice(max(rows.start, start) - start, min(rows.stop, stop) - start))
+                    )
+            elif len(own := rows[slice(*np.searchsorted(rows, [start, stop]))]):
+                blocks.append(part.read(own - start))
+        if len(blocks) == 1:
+            return blocks[0]
+        values, genes = (np.concatenate([block[field] for block in blocks]) for field in (0, 1))
+        return Csr(
+            values, genes, running_total(np.concatenate([np.diff(b.offsets) for b in blocks])), self.shape[1]
+        )

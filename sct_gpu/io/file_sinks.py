@@ -1,0 +1,121 @@
+"""Matrices that are written chunk by chunk into an HDF5 or Zarr group, in AnnData's encoding."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import h5py
+import numpy as np
+
+from sct_gpu.backends.protocol import Array, Backend, Csr, Host
+from sct_gpu.io.sinks import Turn
+
+STORED_CHUNK_BYTES = 4 << 20
+
+
+class ArrayWriter:
+    """Rows are claimed in order and written in any. Zarr gets whole chunks, as it rewrites those it touches."""
+
+    def __init__(
+        self, group: Any, key: str, shape: tuple[int, ...] | None, dtype: Any, pack: bool = True
+    ) -> None:
+        """Without a shape, it is a vector that grows."""
+        grows, shape = shape is None, shape or (0,)
+        rows = STORED_CHUNK_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize)
+        chunks = tuple(max(1, n) for n in (rows if grows else min(shape[0], rows), *shape[1:]))
+        self._waiting: list[Host] = []
+        self._written = 0
+        if isinstance(group, h5py.Group):
+            layout = {"chunks": (rows // 16,), "maxshape": (None,)} if grows else {}
+            self._step, self.array = 1, group.create_dataset(key, shape, dtype, **layout)
+        else:
+            self._step, packing = chunks[0], _zarr_codec(group) if pack else None
+            self.array = group.create_array(key, shape=shape, dtype=dtype, chunks=chunks, compressors=packing)
+        self.array.attrs.update({"encoding-type": "array", "encoding-version": "0.2.0"})
+
+    def claim(self, rows: Host) -> tuple[int, Host]:
+        """Call in row order. Returns what is now ready for `write`."""
+        self._waiting.append(rows)
+        start, ready = self._written, sum(map(len, self._waiting)) // self._step * self._step
+        if not ready:
+            return start, rows[:0]
+        joined = self._waiting[0] if len(self._waiting) == 1 else np.concatenate(self._waiting)
+        self._waiting, self._written = [joined[ready:]] * (ready < len(joined)), start + ready
+        if self._written > self.array.shape[0]:
+            self.array.resize((self._written,))
+        return start, joined[:ready]
+
+    def write(self, start: int, rows: Host) -> None:
+        if rows.size:
+            self.array[start : start + len(rows)] = rows
+
+    def append(self, rows: Host) -> None:
+        self.write(*self.claim(rows))
+
+    def finish(self) -> None:
+        self._step = 1
+        if self._waiting:
+            self.append(self._waiting.pop())
+
+
+def _zarr_codec(group: Any) -> Any:
+    """Several times faster than Zarr's default, Zstandard."""
+    import numcodecs
+    import zarr.codecs
+
+    if group.metadata.zarr_format == 2:
+        return numcodecs.Blosc(cname="lz4")
+    return zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
+
+
+class DenseInFile:
+    def __init__(self, group: Any, key: str, shape: tuple[int, int], dtype: Any) -> None:
+        self._writer, self._width, self._dtype = (
+            ArrayWriter(group, key, shape, dtype, pack=False),
+            shape[1],
+            dtype,
+        )
+
+    @contextmanager
+    def rows(self, backend: Backend, rows: slice, turn: Turn) -> Iterator[Array]:
+        block = np.empty((rows.stop - rows.start, self._width), self._dtype)
+        with backend.writing_to(block) as out:
+            yield out
+        with turn:
+            ready = self._writer.claim(block)
+        self._writer.write(*ready)
+
+    def result(self) -> Any:
+        self._writer.finish()
+        return self._writer.array
+
+
+class SparseInFile:
+    def __init__(self, group: Any, key: str, shape: tuple[int, int], dtype: Any = np.float32) -> None:
+        self._group, self._filled = group.create_group(key), 0
+        self._group.attrs.update(
+            {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": list(shape)}
+        )
+        self._writers = (
+            ArrayWriter(self._group, "data", None, dtype),
+            ArrayWriter(self._group, "indices", None, np.int32),
+            ArrayWriter(self._group, "indptr", (shape[0] + 1,), np.int64),
+        )
+        self._writers[2].append(np.zeros(1, np.int64))
+
+    def put(self, backend: Backend, rows: slice, part: Csr, turn: Turn) -> None:  # noqa: ARG002
+        self.put_host(Csr(*map(backend.download, part[:3]), part.n_genes), turn)  # type: ignore[call-arg]
+
+    def put_host(self, part: Csr, turn: Turn | None = None) -> None:
+        with turn or nullcontext():
+            arrays = part.values, part.genes, part.offsets[1:] + self._filled
+            self._filled += len(part.values)
+            ready = [writer.claim(array) for writer, array in zip(self._writers, arrays, strict=True)]
+        for writer, (start, array) in zip(self._writers, ready, strict=True):
+            writer.write(start, array)
+
+    def result(self) -> Any:
+        for writer in self._writers:
+            writer.finish()
+        return self._group

@@ -1,0 +1,155 @@
+"""Matrices on disk. Any that is costly to read by rows is unpacked, once, into plain CSR in scratch files."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from sct_gpu.backends.protocol import Csr, Host
+from sct_gpu.backends.threads import count_threads, map_ordered
+from sct_gpu.io.scratch import ScratchVector
+from sct_gpu.io.sources import (
+    RowCompressed,
+    Source,
+    check_header,
+    checked_pointers,
+    compress,
+    refuse_damaged,
+    running_total,
+)
+from sct_gpu.io.stored_arrays import StoredArray, reading
+from sct_gpu.messages import stage
+from sct_gpu.settings import Settings
+
+TRANSPOSED_ENTRIES = 1 << 23
+TRANSPOSING_THREADS = 3  # each holds several copies of its entries
+DENSE_ENTRIES = 1 << 21
+
+
+def _unpacked(array: StoredArray, settings: Settings) -> StoredArray | ScratchVector:
+    if array.is_plain:
+        return array
+    vector = ScratchVector(array.dtype, settings.scratch)
+    for block in array.blocks("unpacking", settings):
+        vector.append(block)
+    return vector
+
+
+class _Stored(Source):
+    _ready: Source | None = None
+
+    def ready(self, settings: Settings) -> Source:
+        if self._ready is None:
+            with stage("unpacking"):
+                self._ready = self._unpack(settings)
+        return self._ready
+
+    def _unpack(self, settings: Settings) -> Source:
+        raise NotImplementedError
+
+    def _from_blocks(self, blocks: Iterable[Csr], dtype: Any, settings: Settings) -> Source:
+        values, genes = ScratchVector(dtype, settings.scratch), ScratchVector(np.int32, settings.scratch)
+        lengths = [np.empty(0, np.int64)]
+        for block in blocks:
+            values.append(block.values)
+            genes.append(block.genes)
+            lengths.append(np.diff(block.offsets))
+        return RowCompressed(self.name, self.shape, values, genes, running_total(np.concatenate(lengths)))
+
+
+class StoredRows(_Stored):
+    """CSR, from a group with `data`, `indices` and `indptr`."""
+
+    lines_axis = 0
+
+    def __init__(self, name: str, shape: tuple[int, int], group: Any) -> None:
+        self.name, self.shape = name, shape
+        with reading(name):
+            self._values, self._indices, pointers = (
+                StoredArray(name, group[key]) for key in ("data", "indices", "indptr")
+            )
+        check_header(name, shape, self._values.dtype)
+        self._pointers = checked_pointers(name, pointers, shape[self.lines_axis], self._values, self._indices)
+
+    def _unpack(self, settings: Settings) -> Source:
+        vectors = _unpacked(self._values, settings), _unpacked(self._indices, settings)
+        return RowCompressed(self.name, self.shape, *vectors, self._pointers)
+
+
+class StoredColumns(StoredRows):
+    """CSC. Strips of genes are transposed into scratch files, then joined again in bands of cells."""
+
+    lines_axis = 1
+
+    def _unpack(self, settings: Settings) -> Source:
+        n_threads = min(count_threads(settings.n_jobs), TRANSPOSING_THREADS)
+        n_parts = int(self._pointers[-1]) // TRANSPOSED_ENTRIES + 1
+        cuts = np.searchsorted(self._pointers, np.arange(1, n_parts) * TRANSPOSED_ENTRIES)
+        strips = list(itertools.pairwise(np.unique([0, *cuts, self.shape[1]]).tolist()))
+        values, genes, pointers = (
+            ScratchVector(t, settings.scratch) for t in (self._values.dtype, "i4", "i8")
+        )
+        lengths = np.zeros(self.shape[0], np.int64)
+        for strip in self._transposed(strips, n_threads, settings):
+            pointers.append(strip.indptr.astype(np.int64) + values.append(strip.data))
+            genes.append(strip.indices)
+            lengths += np.diff(strip.indptr)
+
+        def band(rows: tuple[int, int]) -> Csr:
+            parts = []
+            for index, (first, last) in enumerate(strips):
+                at = index * (self.shape[0] + 1)
+                offsets = pointers[at + rows[0] : at + rows[1] + 1]
+                entries = slice(offsets[0], offsets[-1])
+                arrays = values[entries], genes[entries], (offsets - offsets[0]).astype(np.int32)
+                parts.append(scipy.sparse.csr_array(arrays, shape=(rows[1] - rows[0], last - first)))
+            joined = scipy.sparse.hstack(parts, format="csr")
+            return Csr(joined.data, joined.indices, joined.indptr, self.shape[1])
+
+        cuts = np.searchsorted(np.cumsum(lengths), np.arange(1, n_parts) * TRANSPOSED_ENTRIES)
+        bands = itertools.pairwise(np.unique([0, *cuts, self.shape[0]]).tolist())
+        return self._from_blocks(map_ordered(band, bands, n_threads), self._values.dtype, settings)
+
+    def _transposed(self, strips: list[tuple[int, int]], n_threads: int, settings: Settings) -> Iterator[Any]:
+        values, cells = _unpacked(self._values, settings), _unpacked(self._indices, settings)
+
+        def transpose(strip: tuple[int, int]) -> Any:
+            starts = self._pointers[strip[0] : strip[1] + 1]
+            rows = cells[starts[0] : starts[-1]]
+            if len(rows) and not 0 <= rows.min() <= rows.max() < self.shape[0]:
+                refuse_damaged(self.name, f"a cell index is outside 0 to {self.shape[0] - 1:,}")
+            arrays = (
+                values[starts[0] : starts[-1]],
+                rows.astype(np.int32),
+                (starts - starts[0]).astype(np.int32),
+            )
+            return scipy.sparse.csc_array(arrays, shape=(self.shape[0], strip[1] - strip[0])).tocsr()
+
+        return map_ordered(transpose, strips, n_threads)
+
+
+class StoredDense(_Stored):
+    def __init__(self, name: str, array: Any) -> None:
+        check_header(name, array.shape, array.dtype)
+        self.name, self.shape, self._array = name, array.shape, StoredArray(name, array)
+
+    def _unpack(self, settings: Settings) -> Source:
+        step = DENSE_ENTRIES // self.shape[1] + 1
+
+        def compressed(block: Host) -> list[Csr]:
+            return [compress(block[start : start + step]) for start in range(0, len(block), step)]
+
+        blocks = itertools.chain.from_iterable(self._array.blocks("unpacking", settings, compressed))
+        return self._from_blocks(blocks, np.promote_types(self._array.dtype, np.float32), settings)
+
+
+def stored_source(name: str, node: Any) -> Source:
+    """From an array or group in AnnData's encoding."""
+    if hasattr(node, "dtype"):
+        return StoredDense(name, node)
+    with reading(name):
+        layout = node.attrs.get("encoding-type") or f"{node.attrs['h5sparse_format']}_matrix"
+        n_cells, n_genes = map(int, node.attrs["shape" if "shape" in node.attrs else "h5sparse_shape"])
+        return {"csr_matrix": StoredRows, "csc_matrix": StoredColumns}[layout](name, (n_cells, n_genes), node)

@@ -1,0 +1,64 @@
+"""Principal components from sums and cross products."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from sct_gpu.backends.protocol import Array, Backend, Host
+from sct_gpu.engine.chunks import Chunk
+from sct_gpu.engine.outputs import DenseOutput
+
+
+@dataclass(frozen=True)
+class Components:
+    mean: Host
+    loadings: Host  # genes x components; the largest of each is positive
+    variance: Host
+    total_variance: float
+
+    @classmethod
+    def of(cls, totals: Host, gram: Host, n_cells: int, n_comps: int, backend: Backend) -> "Components":
+        """Uses up `gram`."""
+        if n_cells < 2:
+            raise ValueError(f"A PCA needs two or more cells with counts, not {n_cells}.")
+        mean = (totals / n_cells).astype(np.float32)
+        for start in range(0, len(gram), 256):  # in strips, to spare a second genes x genes matrix
+            gram[start : start + 256] -= np.outer(totals[start : start + 256].astype(np.float32), mean)
+        total_variance = float(np.trace(gram, dtype=np.float64)) / (n_cells - 1)
+        with backend.active():
+            values, vectors = backend.top_eigenpairs(
+                backend.upload(gram), min(n_comps, len(gram), n_cells - 1)
+            )
+        loadings = vectors[:, ::-1]
+        loadings = loadings * np.sign(loadings[np.abs(loadings).argmax(axis=0), np.arange(len(values))])
+        return cls(
+            mean, loadings, np.maximum(values[::-1], 0).astype(np.float64) / (n_cells - 1), total_variance
+        )
+
+    def take(self, genes: Host) -> "Components":
+        return replace(self, mean=self.mean[genes], loadings=self.loadings[genes])
+
+    def projector(self, backend: Backend) -> Callable[[Array, Host], Array]:
+        """From residuals, and a mask of the cells with counts, to scores. Empty cells score zero."""
+        loadings, shift = backend.upload(self.loadings), backend.upload(self.mean @ self.loadings)
+        return lambda block, filled: (
+            block @ loadings - backend.upload(filled.astype(np.float32))[:, None] * shift
+        )
+
+    def scores_of(self, residuals: DenseOutput, filled: Host) -> DenseOutput:
+        return DenseOutput(partial(_prepare_scores, self, residuals, filled), len(self.variance))
+
+
+def _prepare_scores(
+    components: Components, residuals: DenseOutput, filled: Host, backend: Backend
+) -> Callable[[Chunk, Array], None]:
+    fill, project = residuals.prepare(backend), components.projector(backend)
+
+    def score(chunk: Chunk, out: Array) -> None:
+        block = backend.xp.empty((len(out), residuals.width), np.float32)
+        fill(chunk, block)
+        out[...] = project(block, filled[chunk.rows])
+
+    return score

@@ -1,0 +1,89 @@
+"""All that a fit learns, and its stored form. docs/formats.md describes the record."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from sct_gpu.backends.protocol import Genes, Host
+from sct_gpu.io.record import FORMAT_VERSION
+from sct_gpu.model.covariates import Covariate
+from sct_gpu.model.options import FitOptions
+from sct_gpu.model.tables import gene_parameters
+
+_ARRAYS = "n_cells", "median_depth", "floor", "effects", "mean_effects", "rank", "n_votes", "fit_cells"
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    options: FitOptions
+    backend: str
+    gene_names: "pd.Index[str] | None"  # None after a fit on a bare matrix
+    samples: list[str]  # one empty label without split_by
+    covariates: list[Covariate]
+    clip: float
+    tables: dict[str, Host]  # each samples x genes
+    n_cells: Host  # per sample, as the next two
+    median_depth: Host
+    floor: Host
+    effects: Host  # samples x terms x genes, on the residuals; no terms unless regress_with="linear"
+    mean_effects: Host  # samples x (1 + terms) x genes, on ln mu; none unless regress_with="negbinom"
+    rank: Host  # per gene, as the next
+    n_votes: Host
+    fit_cells: Host
+
+    @property
+    def n_genes(self) -> int:
+        return len(self.rank)
+
+    @property
+    def names(self) -> "pd.Index[str]":
+        return pd.RangeIndex(self.n_genes).astype(str) if self.gene_names is None else self.gene_names
+
+    @property
+    def variable_genes(self) -> Host:
+        """In matrix order."""
+        return np.flatnonzero(np.isfinite(self.rank))
+
+    @property
+    def target_depth(self) -> float:
+        return float(self.median_depth.min())
+
+    def pooled(self, name: str) -> Host:
+        """A table's mean over the samples, weighted by their cells."""
+        return np.einsum("s,sg->g", self.n_cells / self.n_cells.sum(), self.tables[name])
+
+    def at_depth(self, unit_depth: float) -> Genes:
+        parameters = self.tables["intercept"], self.tables["slope"], self.tables["theta"]
+        return gene_parameters(*parameters, self.floor, unit_depth, self.options.residual_type == "deviance")
+
+    def to_record(self) -> dict[str, Any]:
+        """Only what AnnData can write, and no user's label as a key."""
+        model = {
+            "gene_names": None if self.gene_names is None else self.gene_names.to_numpy(object),
+            "samples": np.array(self.samples, object),
+            "covariates": {str(i): covariate.to_record() for i, covariate in enumerate(self.covariates)},
+            "clip": self.clip,
+            "tables": dict(self.tables),
+            **{name: getattr(self, name) for name in _ARRAYS},
+        }
+        params = self.options.as_dict()
+        return {"format_version": FORMAT_VERSION, "backend": self.backend, "params": params, "model": model}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        model = record["model"]
+        params = {k: v.item() if isinstance(v, np.generic) else v for k, v in record["params"].items()}
+        covariates, names = model["covariates"], model.get("gene_names")
+        return cls(
+            options=FitOptions.pick({"n_top_genes": None, "fit_cells": None, "fit_genes": None} | params),
+            backend=record["backend"],
+            gene_names=None if names is None else pd.Index(list(names)),
+            samples=list(model["samples"]),
+            covariates=[Covariate.from_record(covariates[str(i)]) for i in range(len(covariates))],
+            clip=float(model["clip"]),
+            tables=dict(model["tables"]),
+            **{name: model[name] for name in _ARRAYS},
+        )

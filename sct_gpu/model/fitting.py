@@ -1,0 +1,197 @@
+"""The fit, from the first pass over the counts to the choice of variable genes."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sct_gpu.backends.protocol import Genes, Host, ResidualSums
+from sct_gpu.engine.histogram import Summary, summarize
+from sct_gpu.engine.stream import Stream
+from sct_gpu.messages import some_of, stage, warn
+from sct_gpu.model import moments, negbinom
+from sct_gpu.model.abundance import Abundance
+from sct_gpu.model.annotations import categories_of, complete_column, gene_mask, given_depths
+from sct_gpu.model.covariates import Covariate, design_matrix, gram_matrix, usable_terms
+from sct_gpu.model.fitted import Fitted
+from sct_gpu.model.options import FitOptions
+from sct_gpu.model.parameters import Table, offset_parameters, regularize
+from sct_gpu.model.population import Population, check_given_depths, median_depth
+from sct_gpu.model.raw import raw_fits
+from sct_gpu.model.selection import rank_genes
+from sct_gpu.model.tables import gene_parameters, take_samples
+
+CELLS_PER_SQUARED_CLIP = 30
+
+
+def _groups(obs: pd.DataFrame | None, key: str | None, option: str, n_cells: int) -> tuple[Host, list[str]]:
+    if key is None:
+        return np.zeros(n_cells, np.int32), [""]
+    return categories_of(complete_column(obs, key, option))
+
+
+def _parameter_tables(
+    stream: Stream, population: Population, summary: Summary, samples: list[str], options: FitOptions
+) -> tuple[Table, Host, Host]:
+    """Samples x genes tables, each sample's variance floor, and the drawn cells."""
+    with stage("gene summaries"):
+        abundances = [
+            Abundance.of(
+                summary.of_sample(sample),
+                int(size),
+                options.min_cells,
+                stream.name if options.split_by is None else f"Sample {label!r} of obs[{options.split_by!r}]",
+            )
+            for sample, (label, size) in enumerate(zip(samples, population.sizes, strict=True))
+        ]
+        tables = [
+            offset_parameters(abundance, population.depth[rows].sum() if options.depth_key else None, options)
+            for abundance, rows in zip(abundances, population.members, strict=True)
+        ]
+    population.warn_of_empty()
+    drawn = np.empty(0, np.int64)
+    if options.flavor != "offset":
+        raws, drawn = raw_fits(stream, population, summary, abundances, options)
+        with stage("regularization"):
+            smoothed = [
+                regularize(*parts, options.flavor) for parts in zip(tables, abundances, raws, strict=True)
+            ]
+        if skipped := [label for label, done in zip(samples, smoothed, strict=True) if not done]:
+            where = "" if options.split_by is None else f" in {some_of(skipped)}"
+            warn(
+                f"Too few overdispersed genes{where}: smoothing is skipped, and each gene keeps its own estimate."
+            )
+    floor = np.array(
+        [(one.nonzero_median / 5) ** 2 if options.flavor == "v2" else 0 for one in abundances], float
+    )
+    return {name: np.array([table.pop(name) for table in tables]) for name in list(tables[0])}, floor, drawn
+
+
+class _Residuals(NamedTuple):
+    """The residuals of a model whose parameters are settled."""
+
+    stream: Stream
+    genes: Genes
+    unit_depth: float
+    mean_effects: Host
+    everywhere: Host
+    clip: float
+
+    def sums(self, population: Population, sample_of_group: Host, covariates: bool) -> ResidualSums:
+        genes, clips = take_samples(self.genes, sample_of_group), np.sqrt(population.sizes)
+        if self.mean_effects.size:
+            cells, effects = population.cells(self.unit_depth), self.mean_effects[sample_of_group]
+            return negbinom.residual_sums(self.stream, cells, genes, effects, clips, self.clip)
+        cells, everywhere = population.cells(self.unit_depth, covariates), self.everywhere[sample_of_group]
+        return moments.residual_sums(
+            self.stream, cells, population.members, genes, clips, self.clip, everywhere
+        )
+
+
+def _calibrate(
+    sums: ResidualSums, grams: list[Host], usable: Host, options: FitOptions
+) -> tuple[Table, Host]:
+    """What is subtracted from each clipped column, and what it is then multiplied by."""
+    n_samples, n_genes, n_terms = sums.crossed.shape
+    coefficients, gain = (
+        np.zeros((n_samples, 1 + n_terms, n_genes), np.float32),
+        np.ones((n_samples, n_genes)),
+    )
+    for sample, gram in enumerate(grams):
+        total, squares = (sums.ranked[sample] + sums.excess[sample]).T
+        explained = np.zeros(n_genes)
+        if options.center or n_terms:
+            terms = np.flatnonzero(usable[sample, : 1 + n_terms])
+            crossed = np.vstack([total, sums.crossed[sample].T])[terms]
+            solution = np.einsum("ij,jg->ig", np.linalg.inv(gram[np.ix_(terms, terms)]), crossed)
+            coefficients[sample, terms], explained = solution, (solution * crossed).sum(axis=0)
+        if options.scale:
+            deviation = np.sqrt(moments.leftover(squares, explained) / (gram[0, 0] - 1))
+            gain[sample] = np.divide(1, deviation, out=np.zeros(n_genes), where=deviation > 0)
+    return {"center": coefficients[:, 0].copy(), "gain": gain.astype(np.float32)}, coefficients[:, 1:].copy()
+
+
+def _batch_variances(residuals: _Residuals, population: Population, batch: Host) -> Host:
+    """Batches x genes. A batch with fewer than two cells has no variance, and so no vote."""
+    voting = np.bincount(batch[population.sample >= 0], minlength=batch.max() + 1) > 1
+    if not voting.any():
+        raise ValueError("batch_key: no batch has two cells with counts.")
+    group = np.where(voting, np.cumsum(voting) - 1, -1).astype(np.int32)[batch]
+    batches = population.regrouped(group, int(voting.sum()))
+    sums = residuals.sums(batches, np.zeros(batches.n_samples, np.intp), covariates=False)
+    return moments.mean_and_variance(sums.ranked, batches.sizes)[1]
+
+
+def fit_stream(
+    stream: Stream, obs: pd.DataFrame | None, var: pd.DataFrame | None, options: FitOptions
+) -> tuple[Fitted, Population]:
+    n_cells, n_genes = stream.shape
+    sample, samples = _groups(obs, options.split_by, "split_by", n_cells)
+    batch, _ = _groups(obs, options.batch_key, "batch_key", n_cells)
+    mask = gene_mask(options.mask_var, var, n_genes)
+    covariates = [Covariate.learn(obs, name) for name in options.vars_to_regress or ()]
+    design = design_matrix(covariates, obs, n_cells)
+    depth = None if options.depth_key is None else given_depths(obs, options.depth_key)
+
+    summary = summarize(stream, sample, len(samples))
+    if depth is None:
+        depth = summary.row_totals()
+    else:
+        check_given_depths(depth, summary.row_totals(), str(options.depth_key))
+    population = Population.without_empty(sample, len(samples), depth, design)
+    tables, floor, drawn = _parameter_tables(stream, population, summary, samples, options)
+    del summary
+    allowed = tables["eligible"] & mask
+    if not allowed.any():
+        raise ValueError(
+            f"mask_var leaves none of the {tables['eligible'].any(axis=0).sum():,} eligible genes."
+        )
+
+    sizes, medians = population.sizes, np.array([median_depth(depth[rows]) for rows in population.members])
+    unit_depth, clip = (
+        float(medians.min()),
+        float(options.clip or math.sqrt(sizes.sum() / CELLS_PER_SQUARED_CLIP)),
+    )
+    parameters = tables["intercept"], tables["slope"], tables["theta"]
+    genes = gene_parameters(*parameters, floor, unit_depth, options.residual_type == "deviance")
+    grams = [gram_matrix(design[rows]) for rows in population.members]
+    usable = usable_terms(covariates, grams, samples)
+    mean_effects = np.empty((len(samples), 0, n_genes), np.float32)
+    if options.regress_with == "negbinom":
+        cells = population.cells(unit_depth)
+        mean_effects, converged = negbinom.fit_coefficients(stream, cells, genes, usable, tables["eligible"])
+        tables["converged"] &= converged
+    if n_stuck := np.count_nonzero(~tables["converged"].all(axis=0)):
+        warn(
+            f"The estimates of {n_stuck:,} genes did not converge. The model's column 'converged' marks them."
+        )
+
+    residuals = _Residuals(stream, genes, unit_depth, mean_effects, tables["n_cells"] == sizes[:, None], clip)
+    sums = residuals.sums(population, np.arange(len(samples)), covariates=True)
+    tables["residual_mean"], tables["residual_variance"] = moments.mean_and_variance(sums.ranked, sizes)
+    scores = tables["residual_variance"]
+    if options.batch_key is not None:
+        scores = _batch_variances(residuals, population, batch)
+    with stage("gene selection"):
+        calibration, effects = _calibrate(sums, grams, usable, options)
+        rank, n_votes = rank_genes(scores, np.broadcast_to(allowed, scores.shape), options.n_top_genes)
+
+    fitted = Fitted(
+        options=options,
+        backend=stream.backend.name,
+        gene_names=None if var is None else var.index.copy(),
+        samples=samples,
+        covariates=covariates,
+        clip=clip,
+        tables=tables | calibration,
+        n_cells=sizes,
+        median_depth=medians,
+        floor=floor,
+        effects=effects,
+        mean_effects=mean_effects,
+        rank=rank,
+        n_votes=n_votes,
+        fit_cells=drawn,
+    )
+    return fitted, population

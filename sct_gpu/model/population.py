@@ -1,0 +1,63 @@
+"""The cells that a model is fitted on or applied to."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sct_gpu.backends.protocol import Cells, Host
+from sct_gpu.messages import warn
+
+
+@dataclass(frozen=True)
+class Population:
+    sample: Host  # -1 for an empty cell
+    n_samples: int
+    depth: Host
+    design: Host
+
+    @classmethod
+    def without_empty(cls, sample: Host, n_samples: int, depth: Host, design: Host) -> "Population":
+        return cls(np.where(depth > 0, sample, np.int32(-1)), n_samples, depth, design)
+
+    @cached_property
+    def members(self) -> list[Host]:
+        """Each sample's rows, rising."""
+        if self.n_samples == 1:
+            return [np.flatnonzero(self.sample == 0)]
+        order = np.argsort(self.sample, kind="stable")
+        return np.split(order, np.searchsorted(self.sample[order], np.arange(self.n_samples)))[1:]
+
+    @property
+    def sizes(self) -> Host:
+        return np.array([len(rows) for rows in self.members])
+
+    def regrouped(self, group: Host, n_groups: int) -> "Population":
+        return Population.without_empty(group, n_groups, self.depth, self.design)
+
+    def take(self, rows: Host) -> "Population":
+        return Population(self.sample[rows], self.n_samples, self.depth[rows], self.design[rows])
+
+    def cells(self, unit_depth: float, covariates: bool = True) -> Cells:
+        design = self.design if covariates else np.empty((len(self.depth), 0), np.float32)
+        return Cells(self.sample, (self.depth / unit_depth).astype(np.float32), design)
+
+    def warn_of_empty(self) -> None:
+        if n_empty := np.count_nonzero(self.sample < 0):
+            warn(
+                f"{n_empty:,} of {len(self.sample):,} cells have no counts. "
+                "They keep their rows, which hold zeros, and take no part in any estimate."
+            )
+
+
+def median_depth(depth: Host) -> float:
+    """The median on the log scale."""
+    middle = [(len(depth) - 1) // 2, len(depth) // 2]
+    return float(np.sqrt(np.partition(depth, middle)[middle].prod()))
+
+
+def check_given_depths(depth: Host, totals: Host, key: str) -> None:
+    if n_wrong := np.count_nonzero((depth == 0) & (totals > 0)):
+        raise ValueError(
+            f"obs[{key!r}] is 0 in {n_wrong:,} cells that have counts. Correct it, or drop them."
+        )

@@ -1,0 +1,150 @@
+"""Draws each sample's cells and genes, and estimates those genes. All samples share the passes."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sct_gpu.backends.protocol import Host, Likelihood
+from sct_gpu.engine.histogram import GeneCounts, Summary, summarize
+from sct_gpu.engine.stream import Stream
+from sct_gpu.engine.sums import depth_moments, stored_residual_sums
+from sct_gpu.messages import stage
+from sct_gpu.model import draw
+from sct_gpu.model.abundance import Abundance
+from sct_gpu.model.estimate import LN10, Estimates, estimate_v1, estimate_v2, poisson_regression
+from sct_gpu.model.likelihood import DepthRange, build_likelihood
+from sct_gpu.model.options import FitOptions
+from sct_gpu.model.population import Population, median_depth
+from sct_gpu.model.tables import gene_parameters
+
+HUGE_DISPERSION = 2.0**60
+
+
+class RawFit(NamedTuple):
+    genes: Host  # in the order drawn
+    weights: Host
+    estimates: Estimates
+
+
+def _positions(name: str, given: Host, size: int) -> Host:
+    if len(given) and not 0 <= given.min() <= given.max() < size:
+        raise ValueError(f"{name} holds positions outside 0 to {size - 1:,}.")
+    return given
+
+
+def _choose_cells(wanted: Any, rows: Host, n_rows: int, stream: Iterator[float]) -> Host:
+    if wanted is None:
+        return rows
+    if isinstance(wanted, int):
+        return rows[draw.draw_cells(stream, len(rows), wanted)]
+    chosen = wanted[np.isin(_positions("fit_cells", wanted, n_rows), rows)]
+    if len(chosen) < 2:
+        raise ValueError(
+            f"fit_cells must name two or more cells with counts in each sample, not {len(chosen)}."
+        )
+    return chosen
+
+
+def _choose_genes(
+    options: FitOptions, abundance: Abundance, detected: Host, stream: Iterator[float]
+) -> tuple[Host, Host]:
+    wanted = options.fit_genes
+    if isinstance(wanted, np.ndarray):
+        genes = wanted[(abundance.eligible & (detected > 0))[_positions("fit_genes", wanted, len(detected))]]
+        return genes, np.ones(len(genes))
+    candidate = abundance.eligible & (detected >= max(1, options.min_cells))
+    genes = np.flatnonzero(candidate & abundance.overdispersed if options.flavor == "v2" else candidate)
+    if len(genes) <= (wanted or draw.EXPECTED_GENES):
+        return genes, np.ones(len(genes))
+    rarity = draw.inverse_density(abundance.log_gmean(genes))
+    if wanted is None:
+        return genes, draw.inclusion_chances(rarity)
+    return genes[draw.draw_weighted(stream, rarity, wanted)], np.ones(wanted)
+
+
+def likelihoods(
+    stream: Stream, cells: Population, genes: list[Host], counts: list[GeneCounts]
+) -> Iterator[Likelihood]:
+    """One pass, for each sample's `genes`, whose histograms are `counts`."""
+    position = np.zeros(len(cells.depth))
+    slot = np.full((cells.n_samples, stream.shape[1]), -1, np.int32)
+    spans = []
+    for sample, rows in enumerate(cells.members):
+        log_depth = np.log(cells.depth[rows])
+        spans.append(DepthRange.around(log_depth))
+        position[rows] = spans[-1].position(log_depth)
+        slot[sample, genes[sample]] = np.arange(len(genes[sample]))
+    moments = depth_moments(stream, cells.sample, position, slot, max(span.nodes_needed for span in spans))
+    return (
+        build_likelihood(span, sums[: own.n_genes], sums[-1], own)
+        for span, sums, own in zip(spans, moments, counts, strict=True)
+    )
+
+
+def _v1_starts(stream: Stream, cells: Population, genes: list[Host], fits: list[Estimates]) -> list[Host]:
+    """`cells / sum((y/mu - 1)**2)`, from the stored entries: a single shallow cell would ruin it on the nodes.
+
+    With a huge dispersion `a`, a squared Pearson residual is `(y/mu - 1)**2 / a`.
+    """
+    shape = cells.n_samples, stream.shape[1]
+    intercept, slope = np.full(shape, -np.inf), np.full(shape, LN10)
+    for sample, (own, fit) in enumerate(zip(genes, fits, strict=True)):
+        intercept[sample, own], slope[sample, own] = fit.intercept, fit.slope
+    unit = median_depth(cells.depth[cells.sample >= 0])
+    model = gene_parameters(intercept, slope, np.full(shape, 1 / HUGE_DISPERSION), np.zeros(shape[0]), unit)
+    unclipped = np.full(shape[0], np.inf)
+    sums = stored_residual_sums(stream, cells.cells(unit, covariates=False), model, unclipped, np.inf)
+    return [
+        n / np.maximum(n + HUGE_DISPERSION * sums.ranked[sample, own, 1], 1e-12)
+        for sample, (n, own) in enumerate(zip(cells.sizes, genes, strict=True))
+    ]
+
+
+def raw_fits(
+    stream: Stream, population: Population, summary: Summary, abundances: list[Abundance], options: FitOptions
+) -> tuple[list[RawFit], Host]:
+    """Also returns the drawn cells, sample by sample in the order drawn."""
+    with stage("draw"):
+        uniforms = [draw.uniforms(options.seed) for _ in abundances]
+        drawn = np.concatenate(
+            [
+                _choose_cells(options.fit_cells, rows, stream.shape[0], random)
+                for rows, random in zip(population.members, uniforms, strict=True)
+            ]
+        )
+    cells = population
+    if len(drawn) < population.sizes.sum():
+        rows = np.sort(drawn)
+        stream, cells = stream.only(rows), population.take(rows)
+        summary = summarize(stream, cells.sample, cells.n_samples, "drawn cells")
+
+    genes, weights, counts = [], [], []
+    with stage("draw"):
+        for sample, (abundance, random) in enumerate(zip(abundances, uniforms, strict=True)):
+            histograms = summary.of_sample(sample)
+            own, chances = _choose_genes(options, abundance, histograms.detected(), random)
+            genes.append(own)
+            weights.append(chances)
+            counts.append(histograms.take(own))
+
+    per_sample = likelihoods(stream, cells, genes, counts)
+    depths = [cells.depth[rows] for rows in cells.members]
+    backend = stream.backend
+    if options.flavor == "v2":
+        trend = "all" if options.fit_genes is None else "blocks"
+        with stage("Newton"):
+            fits = [
+                estimate_v2(backend, likelihood, *own.mean_and_variance(len(depth)), depth.mean(), trend)
+                for likelihood, own, depth in zip(per_sample, counts, depths, strict=True)
+            ]
+    else:
+        with stage("Newton"):
+            kept = list(per_sample)
+            fits = [
+                poisson_regression(one, np.ptp(depth) > 0) for one, depth in zip(kept, depths, strict=True)
+            ]
+        starts = _v1_starts(stream, cells, genes, fits)
+        with stage("Newton"):
+            fits = [estimate_v1(backend, *parts) for parts in zip(kept, fits, starts, strict=True)]
+    return [RawFit(*parts) for parts in zip(genes, weights, fits, strict=True)], drawn

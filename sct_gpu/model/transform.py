@@ -1,0 +1,134 @@
+"""A fitted model applied to cells: their depths, residuals and corrected counts."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from sct_gpu.backends.protocol import Array, Backend, Cells, Columns, Csr, Genes, Host
+from sct_gpu.engine.chunks import Chunk
+from sct_gpu.engine.outputs import DenseOutput, SparseOutput
+from sct_gpu.engine.stream import Stream
+from sct_gpu.engine.sums import cells_of, row_totals, uploaded
+from sct_gpu.io.sources import running_total
+from sct_gpu.messages import some_of, warn
+from sct_gpu.model.annotations import codes_among, complete_column, given_depths
+from sct_gpu.model.covariates import design_matrix
+from sct_gpu.model.fitted import Fitted
+from sct_gpu.model.matching import GeneMatch
+from sct_gpu.model.negbinom import column_of_gene, mean_factors
+from sct_gpu.model.population import Population, check_given_depths
+from sct_gpu.model.tables import take_genes
+
+MOST_MISSING_SHARE = 0.01
+SHALLOW_RATIO = 3
+
+
+def report_missing(match: GeneMatch, depth_is_given: bool) -> None:
+    missing, means = match.missing, match.fitted.pooled("mean")
+    if not missing.any():
+        return
+    share = means[missing].sum() / means.sum()
+    names = match.fitted.names[missing][np.argsort(-means[missing], kind="stable")]
+    summary = (
+        f"The counts lack {missing.sum():,} of the model's {len(missing):,} genes ({some_of(names)}), "
+        f"which held {share:.1%} of its counts"
+    )
+    if share > MOST_MISSING_SHARE and not depth_is_given:
+        raise ValueError(
+            f"{summary}, so depths would be too low. Restore them, or give the depths with depth_key=."
+        )
+    warn(f"{summary}. {np.isfinite(match.fitted.rank[missing]).sum():,} of them are variable.")
+
+
+def place_cells(
+    stream: Stream, match: GeneMatch, obs: pd.DataFrame | None, depth_key: str | None, covariates: bool = True
+) -> Population:
+    """Makes one pass, which also checks the counts. Depth counts the model's genes only."""
+    fitted, n_cells = match.fitted, stream.shape[0]
+    sample = np.zeros(n_cells, np.int32)
+    if fitted.options.split_by is not None:
+        sample = codes_among(complete_column(obs, fitted.options.split_by, "split_by"), fitted.samples)
+    design = design_matrix(fitted.covariates if covariates else [], obs, n_cells)
+    depth = None if depth_key is None else given_depths(obs, depth_key)
+    known = (match.model_gene >= 0) | match.ambiguous
+    totals = row_totals(stream, None if known.all() else known)
+    if depth is not None:
+        check_given_depths(depth, totals, str(depth_key))
+    return Population.without_empty(sample, len(fitted.samples), totals if depth is None else depth, design)
+
+
+def residual_columns(match: GeneMatch, columns: Host) -> Columns:
+    fitted, genes = match.fitted, match.model_gene[columns]
+    return Columns(
+        column_of_gene(columns, len(match.model_gene)),
+        take_genes(fitted.at_depth(fitted.target_depth), genes),
+        fitted.clip,
+        fitted.tables["center"].take(genes, axis=1),
+        fitted.tables["gain"].take(genes, axis=1),
+        fitted.effects.take(genes, axis=2),
+    )
+
+
+def prepare_residuals(
+    cells: Cells, columns: Columns, mean_effects: Host | None, backend: Backend
+) -> Callable[[Chunk, Array], None]:
+    columns = uploaded(backend, columns)
+    coefficients = None if mean_effects is None else backend.upload(mean_effects)
+    linear = cells._replace(covariates=cells.covariates[:, : columns.effects.shape[1]])
+
+    def fill(chunk: Chunk, out: Array) -> None:
+        if coefficients is not None:
+            mean_factors(backend, chunk, cells, coefficients, out)
+        backend.dense_residuals(
+            chunk.counts, cells_of(chunk, linear, backend), columns, coefficients is not None, out
+        )
+
+    return fill
+
+
+def residual_output(match: GeneMatch, population: Population, columns: Host) -> DenseOutput:
+    fitted = match.fitted
+    mean_effects = (
+        fitted.mean_effects.take(match.model_gene[columns], axis=2) if fitted.mean_effects.size else None
+    )
+    cells = population.cells(fitted.target_depth)
+    return DenseOutput(
+        partial(prepare_residuals, cells, residual_columns(match, columns), mean_effects), len(columns)
+    )
+
+
+def _prepare_corrected(
+    cells: Cells, genes: Genes, abundant: Csr, logged: bool, backend: Backend
+) -> Callable[[Chunk], Csr]:
+    model = uploaded(backend, genes), uploaded(backend, abundant)
+    return lambda chunk: backend.corrected_counts(
+        chunk.counts, cells_of(chunk, cells, backend), *model, logged
+    )
+
+
+def _warn_of_shallow(fitted: Fitted) -> None:
+    shallowest = int(fitted.median_depth.argmin())
+    others = np.delete(fitted.median_depth, shallowest)
+    if len(others) and fitted.target_depth * SHALLOW_RATIO < np.median(others):
+        warn(
+            f"Sample {fitted.samples[shallowest]!r} has a median depth of {fitted.target_depth:,.0f}, against "
+            f"{np.median(others):,.0f} in the others. All counts are corrected down to it; "
+            "pass target_depth= to keep more."
+        )
+
+
+def corrected_output(
+    match: GeneMatch, population: Population, target_depth: float | None, logged: bool
+) -> SparseOutput:
+    match.require_clear()
+    if target_depth is None:
+        _warn_of_shallow(match.fitted)
+        target_depth = match.fitted.target_depth
+    genes = take_genes(match.fitted.at_depth(target_depth), match.model_gene)
+    can_lift = genes.table[..., 0] > 0.5
+    lengths, lifted = can_lift.sum(axis=1), np.nonzero(can_lift)[1].astype(np.int32)
+    abundant = Csr(np.zeros(len(lifted), np.float32), lifted, running_total(lengths), can_lift.shape[1])
+    cells = population.cells(target_depth, covariates=False)
+    return SparseOutput(partial(_prepare_corrected, cells, genes, abundant, logged), int(lengths.max()))

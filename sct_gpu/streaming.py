@@ -1,0 +1,103 @@
+"""`sct_gpu.normalize_file`: from disk to disk, in memory that does not grow with the matrix."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from sct_gpu.engine.outputs import DenseOutput, Output
+from sct_gpu.engine.stream import LocalStream, Stream
+from sct_gpu.io.dataset import Stored
+from sct_gpu.io.file_sinks import DenseInFile, SparseInFile
+from sct_gpu.io.files import Files, PathLike, as_files
+from sct_gpu.io.record import KEY
+from sct_gpu.io.writing import check_target, new_store, write_rest
+from sct_gpu.messages import stage
+from sct_gpu.model.fitted import Fitted
+from sct_gpu.model.sct_model import SCTModel
+from sct_gpu.pp._normalize import Request, normalize
+from sct_gpu.pp._pca import add_pca
+from sct_gpu.pp._sctransform import sctransform
+from sct_gpu.settings import check_count
+
+
+@dataclass(frozen=True)
+class FileResult:
+    """What `normalize_file` wrote."""
+
+    model: SCTModel
+    backend: str
+    n_cells: int
+    n_genes: int
+    n_variable_genes: int
+    median_depth: float
+
+
+def _into_store(root: Any, stream: Stream, paths: Sequence[str], outputs: Sequence[Output]) -> list[Stored]:
+    sinks: list[DenseInFile | SparseInFile] = [
+        DenseInFile(root, path, (stream.shape[0], output.width), output.dtype)
+        if isinstance(output, DenseOutput)
+        else SparseInFile(root, path, stream.shape)
+        for path, output in zip(paths, outputs, strict=True)
+    ]
+    cast("LocalStream", stream).write("outputs", outputs, sinks)
+    return [Stored(path, sink.result()) for path, sink in zip(paths, sinks, strict=True)]
+
+
+def normalize_file(
+    inputs: PathLike | Sequence[PathLike] | Files,
+    output: PathLike,
+    *,
+    force: bool = False,
+    n_comps: int | None = None,
+    **options: Any,
+) -> FileResult:
+    """Write what `sct_gpu.pp.sctransform` would, with all else that the input holds, chunk by chunk.
+
+    Parameters
+    ----------
+    inputs
+        One or more paths, or `sct_gpu.Files`.
+    output
+        A `.h5ad` or `.zarr`. It appears under this name only when it is complete.
+    force
+        Replace an existing output. An input is never replaced.
+    n_comps
+        Also write a PCA with this many components.
+    options
+        Those of `sct_gpu.pp.sctransform`, but for `copy`.
+    """
+    if "copy" in options:
+        raise TypeError("normalize_file() got an unexpected keyword argument 'copy'")
+    arguments = inspect.signature(sctransform).bind(inputs, **options)
+    arguments.apply_defaults()
+    request, target = Request.pick(arguments.arguments), Path(output)
+    if n_comps is not None:
+        check_count("n_comps", n_comps)
+    if (files := as_files(inputs)) is None:
+        raise ValueError(f"inputs must be one or more paths, not a {type(inputs).__name__}.")
+    check_target(target, files.paths, force)
+    # Beside the output there is room for an atlas, which /tmp often lacks.
+    settings = replace(request.settings, scratch=target.resolve().parent)
+
+    with new_store(target) as root, files.open() as data:
+        normalize(data, replace(request, settings=settings), partial(_into_store, root))
+        if n_comps is not None:
+            add_pca(data, n_comps, settings)
+        with stage("writing"):
+            write_rest(root, data, settings)
+        check_target(target, files.paths, force)  # another run may have written it meanwhile
+    record = data.uns[KEY]
+    depth = float(np.median(data.obs["sct_depth"]))
+    return FileResult(
+        SCTModel(Fitted.from_record(record)),
+        record["backend"],
+        data.n_obs,
+        len(data.var),
+        len(record["genes"]),
+        depth,
+    )
