@@ -27,10 +27,16 @@ from sct_gpu.backends.threads import run_together
 CHUNK_ENTRIES = 1 << 20  # with its outputs, a chunk then stays in the last-level cache
 SPARE_BYTES = 192 << 20
 GENES_PER_THREAD = 256
+_SMALL_COUNTS = np.arange(residuals.TABULATED_COUNTS)
+STORED_COUNTS = {False: _SMALL_COUNTS.astype(np.float32), True: np.log1p(_SMALL_COUNTS).astype(np.float32)}
 
 
 def _scratch(length: int) -> Host:
     return np.empty((residuals.SCRATCH_VECTORS, length), np.float32)
+
+
+def _words(table: Host) -> Host:
+    return table.view(np.uint64).reshape(table.shape[:2])
 
 
 def _longest_row(counts: Csr) -> int:
@@ -158,8 +164,9 @@ class CpuBackend:
     ) -> None:
         longest = _longest_row(counts)
         clips = ranking_clips, np.float32(output_clip)
-        scratch = _scratch(longest), np.empty((2, longest))
-        residuals.add_residual_sums(*kernel_arguments(counts), *cells, *genes, *clips, *scratch, *sums)
+        scratch = _scratch(longest), np.empty(longest, np.uint64), np.empty(2 * longest)
+        model = _words(genes.table), *genes[1:]
+        residuals.add_residual_sums(*kernel_arguments(counts), *cells, *model, *clips, *scratch, *sums)
 
     def dense_residuals(self, counts: Csr, cells: Cells, columns: Columns, scaled: bool, out: Host) -> None:
         residuals.dense_residuals(
@@ -179,6 +186,7 @@ class CpuBackend:
 
     def corrected_counts(self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool) -> Csr:
         most_lifted = _longest_row(abundant)
+        longest = max(_longest_row(counts), most_lifted)
         capacity = len(counts.values) + counts.n_rows * most_lifted + 1
         values, indices = np.empty(capacity, np.float32), np.empty(capacity, np.int32)
         offsets = np.zeros(counts.n_rows + 1, np.int64)
@@ -186,12 +194,14 @@ class CpuBackend:
             *kernel_arguments(counts),
             cells.sample,
             cells.depth,
-            genes.table,
+            _words(genes.table),
             genes.tilt,
             *kernel_arguments(abundant),
             logged,
-            _scratch(max(_longest_row(counts), most_lifted)),
-            np.empty(most_lifted + 1, np.uint32),
+            STORED_COUNTS[logged],
+            _scratch(longest),
+            np.empty(longest, np.uint64),
+            np.zeros((4, counts.n_genes + 1), np.uint32),
             values,
             indices.view(np.uint32),
             offsets,

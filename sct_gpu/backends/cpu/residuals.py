@@ -6,16 +6,21 @@ kernel's own file only, so the helpers belong here.
 """
 
 import math
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from sct_gpu.backends.cpu.jit import helper, kernel, summing_helper
 from sct_gpu.backends.protocol import Host
 
 ZERO, ONE = np.float32(0), np.float32(1)
-SCRATCH_VECTORS = 6
+SCRATCH_VECTORS = 4
 MOST_EXPONENT = np.float32(40)
-LOG1P = np.log1p(np.arange(1024)).astype(np.float32)
+CUT_SEARCH_BLOCK = 128
+TABULATED_COUNTS = 1024
 
 
 @helper
@@ -48,29 +53,41 @@ def _clip(z: np.float32, limit: np.float32) -> np.float32:
 
 
 @helper
-def _look_up(
-    genes: Host, table: Host, tilt: Host, depth: np.float32, mean: Host, a: Host, growth: Host
-) -> None:
-    """Each gene's parameters, and the factor that takes its mean to this depth."""
+def _look_up(genes: Host, table: Host, tilt: Host, depth: np.float32, pairs: Host, growth: Host) -> None:
+    """Each gene's mean and dispersion, moved as one word, and the factor that takes its mean to this depth."""
     for i in range(len(genes)):
-        mean[i], a[i] = table[genes[i], 0], table[genes[i], 1]
+        pairs[i] = table[genes[i]]
     if len(tilt):
         for i in range(len(genes)):
             growth[i] = tilt[genes[i]]
-    _grow(len(genes), len(tilt) > 0, growth, depth, growth)
+    _grow(len(genes), len(tilt) > 0, depth, growth)
 
 
 @helper
-def _grow(n: int, tilted: bool, tilt: Host, depth: np.float32, growth: Host) -> None:
+def _grow(n: int, tilted: bool, depth: np.float32, growth: Host) -> None:
+    """If `tilted`, `growth` holds the tilts on entry."""
     if tilted:
-        for i in range(n):
-            growth[i] = tilt[i]
         log_depth = np.log(depth)
         for i in range(n):
             growth[i] = depth * _exp(growth[i] * log_depth)
     else:
         for i in range(n):
             growth[i] = depth
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _add_pair(_context: Any, target: Any, at: Any, source: Any, i: Any) -> Any:
+    """`target[at] += source[i]` for rows of two doubles, in one vector addition, which Numba would not use."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointers = []
+        for kind, array, row in ((signature.args[k], arguments[k], arguments[k + 1]) for k in (0, 2)):
+            data = context.make_array(kind)(context, builder, array).data
+            pairs = builder.bitcast(data, ir.VectorType(ir.DoubleType(), 2).as_pointer())
+            pointers.append(builder.gep(pairs, [row]))
+        builder.store(builder.fadd(*(builder.load(p, align=8) for p in pointers)), pointers[0], align=8)
+
+    return types.void(target, types.int64, source, types.int64), generate
 
 
 @summing_helper
@@ -131,6 +148,14 @@ def zero_residual_sums(
             crossed[gene, term] = _weighted_sums(weights[1 + term], cut)[0]
 
 
+@helper
+def _any_cut(z: Host, z0: Host, limit: np.float32) -> bool:
+    found = False
+    for i in range(len(z)):
+        found |= max(z[i], -z0[i]) > limit
+    return found
+
+
 @kernel
 def add_residual_sums(
     values: Host,
@@ -146,53 +171,54 @@ def add_residual_sums(
     ranking_clips: Host,
     output_clip: np.float32,
     scratch: Host,
+    pairs: Host,
     changes: Host,
     ranked: Host,
     excess: Host,
     crossed: Host,
 ) -> None:
-    mean, a, growth, z, z0 = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
-    linear, squared = changes[0], changes[1]
+    growth, z, z0, looked_up = scratch[0], scratch[1], scratch[2], pairs.view(np.float32)
     for row in range(len(sample)):
         s = sample[row]
         if s < 0:
             continue
         y, row_genes = values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]]
         floor, ranking_clip = floors[s], ranking_clips[s]
-        _look_up(row_genes, table[s], tilt[s], depth[row], mean, a, growth)
+        _look_up(row_genes, table[s], tilt[s], depth[row], pairs, growth)
         if deviance:
             for i in range(len(y)):
-                mu = mean[i] * growth[i]
-                z[i], z0[i] = _deviance(y[i], mu, a[i]), _deviance(ZERO, mu, a[i])
+                mu, a = looked_up[2 * i] * growth[i], looked_up[2 * i + 1]
+                z[i], z0[i] = _deviance(y[i], mu, a), _deviance(ZERO, mu, a)
         else:
             for i in range(len(y)):
-                mu = mean[i] * growth[i]
-                z[i], z0[i] = _pearson(y[i], mu, a[i], floor), _pearson(ZERO, mu, a[i], floor)
+                mu, a = looked_up[2 * i] * growth[i], looked_up[2 * i + 1]
+                z[i], z0[i] = _pearson(y[i], mu, a, floor), _pearson(ZERO, mu, a, floor)
 
         nearer_clip, any_cut = min(ranking_clip, output_clip), False
         for i in range(len(y)):
             r, r0 = np.float64(_clip(z[i], ranking_clip)), np.float64(max(z0[i], -ranking_clip))
-            linear[i], squared[i] = r - r0, r * r - r0 * r0
+            changes[2 * i], changes[2 * i + 1] = r - r0, r * r - r0 * r0
             any_cut |= max(z[i], -z0[i]) > nearer_clip
         sums = ranked[s]
         for i in range(len(y)):
-            gene, change, square_change = row_genes[i], linear[i], squared[i]
-            sums[gene, 0] += change
-            sums[gene, 1] += square_change
+            _add_pair(sums, row_genes[i], changes, i)
 
-        if any_cut:
-            for i in range(len(y)):
+        for start in range(0, len(y) * any_cut, CUT_SEARCH_BLOCK):
+            block = slice(start, min(start + CUT_SEARCH_BLOCK, len(y)))
+            if not _any_cut(z[block], z0[block], nearer_clip):
+                continue
+            for i in range(block.start, block.stop):
                 if max(z[i], -z0[i]) > nearer_clip:
                     o, o0 = np.float64(_clip(z[i], output_clip)), np.float64(max(z0[i], -output_clip))
-                    excess[s, row_genes[i], 0] += o - o0 - linear[i]
-                    excess[s, row_genes[i], 1] += o * o - o0 * o0 - squared[i]
-                    linear[i] = o - o0
+                    excess[s, row_genes[i], 0] += o - o0 - changes[2 * i]
+                    excess[s, row_genes[i], 1] += o * o - o0 * o0 - changes[2 * i + 1]
+                    changes[2 * i] = o - o0
         sums = crossed[s]
         for term in range(covariates.shape[1]):
             covariate = covariates[row, term]
             if covariate != 0:  # as most indicators of a category are
                 for i in range(len(y)):
-                    sums[row_genes[i], term] += covariate * linear[i]
+                    sums[row_genes[i], term] += covariate * changes[2 * i]
 
 
 @kernel
@@ -233,7 +259,9 @@ def dense_residuals(
             y[j] = 0
         for i in range(len(row_genes)):
             y[column_of_gene[row_genes[i]]] = row_values[i]
-        _grow(width, tilt.size > 0, tilt[s], depth[row], growth)
+        for j in range(tilt.shape[1]):
+            growth[j] = tilt[s, j]
+        _grow(width, tilt.size > 0, depth[row], growth)
         if scaled:
             for j in range(width):
                 growth[j] *= z[j]
@@ -253,21 +281,36 @@ def dense_residuals(
 
 
 @helper
-def _correct(y: Host, mean: Host, a: Host, growth: Host, out: Host) -> None:
+def _correct(y: Host, looked_up: Host, growth: Host, out: Host, place: Host) -> bool:
+    """`place` gets each count's place in a table of small counts. Returns whether one lies beyond it."""
+    beyond, last = False, np.float32(TABULATED_COUNTS - 1)
     for i in range(len(y)):
-        mu = mean[i] * growth[i]
-        stretch = np.sqrt((ONE + a[i] * mean[i]) / ((ONE + a[i] * mu) * growth[i]))
-        out[i] = np.rint(mean[i] + (y[i] - mu) * stretch)
+        mean, a = looked_up[2 * i], looked_up[2 * i + 1]
+        mu = mean * growth[i]
+        count = np.rint(mean + (y[i] - mu) * np.sqrt((ONE + a * mean) / ((ONE + a * mu) * growth[i])))
+        out[i], place[i] = count, np.int32(min(count, last) if count > ZERO else ZERO)
+        beyond |= count >= last
+    return beyond
 
 
 @helper
-def _take_logs(counts: Host) -> None:
-    for i in range(len(counts)):
-        count = counts[i]
-        if count < len(LOG1P):
-            counts[i] = LOG1P[np.uint32(np.int32(count))]
-        else:
-            counts[i] = math.log1p(np.float64(count))
+def _keep_positive(genes: Host, place: Host, stored: Host, out_genes: Host, out_values: Host, at: Any) -> Any:
+    """Each value is written before it is known to stay, which spares a branch that would be taken at random."""
+    for i in range(len(genes)):
+        gene, own = genes[i], place[i]
+        out_genes[at], out_values[at] = gene, stored[own]
+        at += np.uint64(own != 0)
+    return at
+
+
+@helper
+def _first_not_below(rising: Host, wanted: int) -> int:
+    low, size = 0, len(rising)
+    while size > 1:
+        half = size >> 1
+        low += half * (rising[np.uint64(low + half - 1)] < wanted)
+        size -= half
+    return low + (size > 0 and rising[low] < wanted)
 
 
 @kernel
@@ -283,45 +326,47 @@ def corrected_counts(
     abundant_genes: Host,
     abundant_offsets: Host,
     logged: bool,
+    stored: Host,
     scratch: Host,
-    lifted_genes: Host,
+    pairs: Host,
+    places: Host,
     out_values: Host,
     out_genes: Host,
     out_offsets: Host,
 ) -> None:
-    """The outputs have one spare entry, because each value is written before it is known to stay."""
-    mean, a, growth, corrected, lifted = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
+    """`stored` is what is written for each small count. The outputs have a spare entry."""
+    growth, corrected, lifted, looked_up = scratch[0], scratch[1], scratch[2], pairs.view(np.float32)
+    place, lifted_place, seen_in, absent = places[0], places[1], places[2], places[3]
     filled = np.uint64(0)
     for row in range(len(sample)):
         s, first = sample[row], filled
         if s >= 0:
-            n_lifted = 0
-            if depth[row] < 1 or tilt.size > 0:
-                candidates = abundant_genes[abundant_offsets[s] : abundant_offsets[s + 1]]
-                _look_up(candidates, table[s], tilt[s], depth[row], mean, a, growth)
-                _correct(abundant_zeros[: len(candidates)], mean, a, growth, lifted)
-                for i in range(len(candidates)):
-                    value = lifted[i]
-                    lifted_genes[n_lifted], lifted[n_lifted] = candidates[i], value
-                    n_lifted += value > 0
-            lifted_genes[n_lifted] = table.shape[1]
-
             y, row_genes = values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]]
-            _look_up(row_genes, table[s], tilt[s], depth[row], mean, a, growth)
-            _correct(y, mean, a, growth, corrected)
-            k, next_lifted = 0, lifted_genes[0]
-            for i in range(len(y)):
-                gene, value = row_genes[i], corrected[i]
-                while next_lifted <= gene:
-                    out_genes[filled], out_values[filled] = next_lifted, lifted[k]
-                    filled += np.uint64(next_lifted != gene)
-                    k += 1
-                    next_lifted = lifted_genes[k]
-                out_genes[filled], out_values[filled] = gene, value
-                filled += np.uint64(value > 0)
-            for rest in range(k, n_lifted):
-                out_genes[filled], out_values[filled] = lifted_genes[rest], lifted[rest]
+            _look_up(row_genes, table[s], tilt[s], depth[row], pairs, growth)
+            beyond = _correct(y, looked_up, growth, corrected, place)
+
+            n_absent = 0
+            candidates = abundant_genes[abundant_offsets[s] : abundant_offsets[s + 1]]
+            if depth[row] < 1 or tilt.size > 0:
+                _look_up(candidates, table[s], tilt[s], depth[row], pairs, growth)
+                beyond |= _correct(abundant_zeros[: len(candidates)], looked_up, growth, lifted, lifted_place)
+                for i in range(len(row_genes)):
+                    seen_in[row_genes[i]] = row + 1
+                for k in range(len(candidates)):
+                    absent[n_absent] = k
+                    n_absent += (lifted_place[k] != 0) & (seen_in[candidates[k]] != row + 1)
+            done = 0
+            for k in absent[:n_absent]:
+                upto = _first_not_below(row_genes, candidates[k])
+                filled = _keep_positive(row_genes[done:upto], place[done:], stored, out_genes, out_values, filled)
+                out_genes[filled], out_values[filled], done = candidates[k], stored[lifted_place[k]], upto
                 filled += np.uint64(1)
-            if logged:
-                _take_logs(out_values[first:filled])
+            filled = _keep_positive(row_genes[done:], place[done:], stored, out_genes, out_values, filled)
+
+            for at in range(first, filled if beyond else first):
+                if out_values[at] == stored[-1]:
+                    i = _first_not_below(row_genes, out_genes[at])
+                    is_stored = i < len(row_genes) and row_genes[i] == out_genes[at]
+                    count = corrected[i] if is_stored else lifted[_first_not_below(candidates, out_genes[at])]
+                    out_values[at] = math.log1p(np.float64(count)) if logged else count
         out_offsets[row + 1] = filled
