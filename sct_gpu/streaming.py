@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
-
 from sct_gpu.engine.outputs import DenseOutput, Output
 from sct_gpu.engine.stream import LocalStream, Stream
 from sct_gpu.io.dataset import Stored
@@ -34,7 +32,6 @@ class FileResult:
     n_cells: int
     n_genes: int
     n_variable_genes: int
-    median_depth: float
 
 
 def _into_store(root: Any, stream: Stream, paths: Sequence[str], outputs: Sequence[Output]) -> list[Stored]:
@@ -92,12 +89,5 @@ def normalize_file(
             write_rest(root, data, settings)
         check_target(target, files.paths, force)  # another run may have written it meanwhile
     record = data.uns[KEY]
-    depth = float(np.median(data.obs["sct_depth"]))
-    return FileResult(
-        SCTModel(Fitted.from_record(record)),
-        record["backend"],
-        data.n_obs,
-        len(data.var),
-        len(record["genes"]),
-        depth,
-    )
+    model = SCTModel(Fitted.from_record(record))
+    return FileResult(model, record["backend"], data.n_obs, len(data.var), len(record["genes"]))

@@ -29,12 +29,16 @@ def _choose_genome(path: Path, found: list[str], genome: str | None) -> str:
     return genome
 
 
-def _expression(path: Path, source: Source, barcodes: Any, var: pd.DataFrame, genome: str | None) -> Dataset:
-    if source.shape != (len(barcodes), len(var)):
+def _check_sizes(path: Path, shape: tuple[int, int], n_barcodes: int, n_genes: int) -> None:
+    check_header(str(path), shape, "f4")
+    if shape != (n_barcodes, n_genes):
         refuse_damaged(
             str(path),
-            f"it has {len(barcodes):,} barcodes and {len(var):,} genes for {source.shape[0]:,} x {source.shape[1]:,} counts",
+            f"it has {n_barcodes:,} barcodes and {n_genes:,} genes for {shape[0]:,} x {shape[1]:,} counts",
         )
+
+
+def _expression(path: Path, source: Source, barcodes: Any, var: pd.DataFrame, genome: str | None) -> Dataset:
     kept = np.ones(len(var), bool)
     if "feature_types" in var:
         kept = (var["feature_types"] == GENE_EXPRESSION).to_numpy(copy=True)
@@ -71,7 +75,7 @@ def read_h5(path: Path, file: h5py.File, genome: str | None) -> Dataset:
         group, names = file[_choose_genome(path, list(file), genome)], "gene_names"
         columns, genome = {"gene_ids": "genes"}, None
     n_genes, n_cells = map(int, group["shape"][:])
-    check_header(str(path), (group["barcodes"].shape[0], group[names].shape[0]), "f4")
+    _check_sizes(path, (n_cells, n_genes), len(group["barcodes"]), len(group[names]))
     source = StoredRows(str(path), (n_cells, n_genes), group)
 
     def text(key: str) -> list[str]:
@@ -111,7 +115,7 @@ def read_matrix_market(path: Path, genome: str | None) -> Dataset:
     barcodes, genes = _beside(path, "barcodes")[0], _beside(path, "features", "genes")
     with reading(str(path)):
         n_genes, n_cells, n_entries, *_ = scipy.io.mminfo(path)
-        check_header(str(path), (n_cells, n_genes), "f4")
+        _check_sizes(path, (n_cells, n_genes), len(barcodes), len(genes))
         if n_entries > path.stat().st_size * MOST_ENTRIES_PER_BYTE:
             refuse_damaged(str(path), f"it claims {n_entries:,} entries, more than its size can hold")
         matrix = scipy.sparse.csr_matrix(scipy.io.mmread(path).T)

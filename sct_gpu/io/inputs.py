@@ -46,12 +46,12 @@ def counts_in(adata: Annotated, layer: str | None) -> Counts:
         raise ValueError(f"There is no layer {layer!r}. Layers: {available}.")
     if matrix is None:
         raise ValueError(f"There is no X. Name the counts with layer=. Layers: {available}.")
-    source = source_of(name, matrix)
+    source, var = source_of(name, matrix), table_of(var)
     if source.shape != (adata.n_obs, len(var)):
         refuse_damaged(
             source.name, f"its shape is {source.shape}, but obs and var say {(adata.n_obs, len(var))}"
         )
-    return Counts(source, table_of(adata.obs), table_of(var))
+    return Counts(source, table_of(adata.obs), var)
 
 
 def raw_counts(adata: Annotated, layer: str | None) -> Counts:

@@ -18,7 +18,8 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
 
 def read_record(path: Path) -> Mapping[str, Any]:
     """From a saved model, or from a normalized `.h5ad`."""
-    path.stat()
+    if not path.exists():
+        raise ValueError(f"{path} does not exist.")
     try:
         with h5py.File(path, "r") as file:
             record = read_elem(file[KEY] if KEY in file else file[f"uns/{KEY}"])

@@ -14,7 +14,9 @@ LN10 = math.log(10)
 LEAST_THETA = 1e-7
 TREND_BLOCK = 500
 POISSON_STEPS = 100
-MOST_SLOPE = 10.0  # on ln depth: only a gene seen in none but the deepest or shallowest cells gets there
+MOST_TILT = (
+    20.0  # in ln mu from the middle depth to either end; beyond it the nodes no longer resolve the curve
+)
 
 
 class Estimates(NamedTuple):
@@ -72,7 +74,7 @@ def poisson_regression(likelihood: Likelihood, depths_differ: bool) -> Estimates
     x, total = likelihood.log_depths - middle, likelihood.count_weights.sum(axis=1)
     observed = np.einsum("gk,k->g", likelihood.count_weights, x) / total
     power, converged = np.ones(len(total)), np.full(len(total), not depths_differ)
-    most = min(MOST_SLOPE, 20 / np.abs(x).max())  # beyond this the nodes no longer resolve the curve
+    most = MOST_TILT / np.abs(x).max()
 
     def tilted(genes: Any) -> Host:
         return likelihood.cell_weights * np.exp(power[genes, None] * x)
@@ -85,7 +87,7 @@ def poisson_regression(likelihood: Likelihood, depths_differ: bool) -> Estimates
         weights /= weights.sum(axis=1, keepdims=True)
         fitted = np.einsum("gk,k->g", weights, x)
         spread = np.einsum("gk,gk->g", weights, (x - fitted[:, None]) ** 2)
-        step = np.clip((observed[active] - fitted) / np.maximum(spread, 1e-12), -1, 1)
+        step = np.clip((observed[active] - fitted) / np.maximum(spread, 1e-12), -most / 8, most / 8)
         power[active] = np.clip(power[active] + step, -most, most)
         converged[active] = np.abs(step) < 1e-9
         active = active[~converged[active] & (np.abs(power[active]) < most)]

@@ -82,8 +82,9 @@ class FitOptions:
             raise ValueError(f"flavor={self.flavor!r} estimates theta. To fix it, pass flavor='offset'.")
         if self.regress_with == "negbinom" and not self.vars_to_regress:
             raise ValueError("regress_with='negbinom' needs vars_to_regress.")
-        if self.flavor == "offset" and (unused := {"fit_cells", "fit_genes"} & set(self.changed())):
-            raise ValueError(f"flavor='offset' uses all cells and genes, so it takes no {min(unused)}.")
+        for name in ("fit_cells", "fit_genes") if self.flavor == "offset" else ():
+            if name in self.changed() and getattr(self, name) is not None:
+                raise ValueError(f"flavor='offset' uses all cells and genes, so it takes no {name}.")
 
     @classmethod
     def pick(cls, arguments: Mapping[str, Any]) -> Self:

@@ -20,18 +20,17 @@ def offset_parameters(abundance: Abundance, given_depth: float | None, options: 
     with np.errstate(divide="ignore"):
         intercept = np.log(totals / (given_depth or totals[abundance.eligible].sum()))
     theta = np.full(n_genes, np.inf)
-    if options.flavor == "offset":
-        theta[abundance.eligible] = options.theta or OFFSET_THETA
+    parameters = {"theta": theta, "intercept": intercept, "slope": np.full(n_genes, LN10)}
+    is_final = abundance.eligible & (options.flavor == "offset")
+    theta[is_final] = options.theta or OFFSET_THETA
     return {
-        "theta": theta,
-        "intercept": intercept,
-        "slope": np.full(n_genes, LN10),
+        **parameters,
         "gmean": abundance.gmean,
         "mean": abundance.mean,
         "n_cells": abundance.detected.astype(np.int32),
         "eligible": abundance.eligible,
         "poisson": abundance.poisson(options.flavor),
-        **{f"raw_{name}": np.full(n_genes, np.nan) for name in ("theta", "intercept", "slope")},
+        **{f"raw_{name}": np.where(is_final, values, np.nan) for name, values in parameters.items()},
         "draw_order": np.full(n_genes, -1, np.int32),
         "outlier": np.zeros(n_genes, bool),
         "converged": np.ones(n_genes, bool),

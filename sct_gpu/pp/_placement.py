@@ -18,6 +18,7 @@ from sct_gpu.settings import Settings
 @dataclass(frozen=True)
 class Placement:
     source: str | None  # the layer to read; None for X
+    named: str | None  # the layer that the user named
     output: str | None  # "X", the output layer, or None
     earlier_output: str | None
     x_replaced: bool  # X is not the raw counts, because an earlier call moved them
@@ -44,7 +45,7 @@ class Placement:
         moved = (
             bool(earlier["moved"]) and layer != COUNTS_LAYER if replaced else COUNTS_LAYER not in adata.layers
         )
-        return cls(source, output, earlier.get("output"), replaced, ours and output != "X", moved)
+        return cls(source, layer, output, earlier.get("output"), replaced, ours and output != "X", moved)
 
     def require_free_layer(self, adata: Annotated, stream: Stream, settings: Settings) -> None:
         """Equal matrices are told by each cell's total under random weights, whatever their layout."""
@@ -81,7 +82,7 @@ class Placement:
             changes["uns", "log1p"] = REMOVED
             if self.moved:
                 changes["layers", COUNTS_LAYER] = REMOVED
-                counts = None if counts == COUNTS_LAYER else counts
+            counts = self.named
         if self.output == "X":
             if COUNTS_LAYER not in adata.layers:
                 changes["layers", COUNTS_LAYER] = adata.X

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numba import types
 from numba.extending import intrinsic
 
 from sct_gpu.backends.cpu.jit import frozen, kernel
@@ -12,7 +13,7 @@ from sct_gpu.backends.protocol import Csr, Host
 @intrinsic  # type: ignore[untyped-decorator]
 def _lowest_bit(_context: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], context.get_constant(np.bool_, True))
+        return builder.cttz(arguments[0], context.get_constant(types.boolean, True))
 
     return word(word), generate
 

@@ -358,7 +358,9 @@ def corrected_counts(
             done = 0
             for k in absent[:n_absent]:
                 upto = _first_not_below(row_genes, candidates[k])
-                filled = _keep_positive(row_genes[done:upto], place[done:], stored, out_genes, out_values, filled)
+                filled = _keep_positive(
+                    row_genes[done:upto], place[done:], stored, out_genes, out_values, filled
+                )
                 out_genes[filled], out_values[filled], done = candidates[k], stored[lifted_place[k]], upto
                 filled += np.uint64(1)
             filled = _keep_positive(row_genes[done:], place[done:], stored, out_genes, out_values, filled)

@@ -47,15 +47,21 @@ class CudaBackend(CudaKernels):
     def device_name(self) -> str:
         return cupy.cuda.runtime.getDeviceProperties(self._device_id)["name"].decode()
 
-    def free_bytes(self) -> int:
-        """What the device and CuPy's pool can still give, within the pool's limit if one is set."""
+    def _free_range(self) -> tuple[int, int]:
+        """A cautious and a generous figure for the memory that the current allocator can still give."""
         with self.active():
-            pool = cupy.get_default_memory_pool()
-            free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
-            return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+            pool, (free, total) = cupy.get_default_memory_pool(), cupy.cuda.runtime.memGetInfo()
+            if cupy.cuda.get_allocator() != pool.malloc:  # such as RMM, whose own pool looks used from here
+                return max(free, total // 16), total
+            free += pool.free_bytes()
+            free = min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+            return free, free
+
+    def free_bytes(self) -> int:
+        return self._free_range()[1]
 
     def plan(self, on_device: bool) -> Plan:
-        half = self.free_bytes() // 2
+        half = self._free_range()[0] // 2
         lanes = 1 if on_device else min(self.n_threads, MOST_LANES)
         most = MOST_ENTRIES_ON_DEVICE if on_device else MOST_ENTRIES_FROM_HOST
         entries = max(LEAST_ENTRIES, min(most, half // (lanes * WORKING_BYTES_PER_ENTRY)))

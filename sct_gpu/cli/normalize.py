@@ -1,0 +1,102 @@
+"""`sct-gpu normalize`."""
+
+import time
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+import numpy as np
+
+from sct_gpu.backends import BackendName
+from sct_gpu.cli.reporting import echo_summary
+from sct_gpu.io.files import Files
+from sct_gpu.io.stored_arrays import reading
+from sct_gpu.io.tables import Orientation
+from sct_gpu.io.writing import check_target
+from sct_gpu.model.options import SEURAT_SEED, Flavor, RegressWith, ResidualType
+from sct_gpu.model.sct_model import SCTModel
+from sct_gpu.streaming import normalize_file
+
+PATH = click.Path(path_type=Path)
+
+
+def _number_or_all(text: str) -> int | None:
+    return None if text == "all" else int(text)
+
+
+def _draw(text: str) -> Any:
+    if not text.startswith("@"):
+        return _number_or_all(text)
+    with reading(text[1:]):
+        return np.loadtxt(text[1:], np.int64, ndmin=1, encoding="utf-8-sig")
+
+
+def _choice(kind: Any) -> click.Choice[str]:
+    return click.Choice(get_args(kind))
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("inputs", nargs=-1, required=True, type=PATH)
+@click.option("-o", "--output", required=True, type=PATH, help="A .h5ad or .zarr.")
+@click.option("--force", is_flag=True, help="Replace an existing output.")
+@click.option("--layer", help="The layer with the raw counts, or 'raw'; by default X.")
+@click.option("--genome", help="The genome to take from Cell Ranger files with several.")
+@click.option("--orientation", type=_choice(Orientation), help="Of text tables: lines by columns.")
+@click.option("--round-counts", is_flag=True, help="Round fractional counts.")
+@click.option("--flavor", type=_choice(Flavor), default="v2")
+@click.option("--n-top-genes", type=_number_or_all, default="3000", metavar="N|all", help="Variable genes.")
+@click.option("--mask-var", metavar="COLUMN", help="Of var: the genes that may be variable.")
+@click.option("--batch-key", metavar="COLUMN", help="One model, with genes chosen per group.")
+@click.option("--split-by", metavar="COLUMN", help="A model per group. 'source' names joined inputs.")
+@click.option("--vars-to-regress", multiple=True, metavar="COLUMN", help="A covariate; repeat for more.")
+@click.option("--regress-with", type=_choice(RegressWith), default="linear")
+@click.option("--residual-type", type=_choice(ResidualType), default="pearson")
+@click.option("--depth-key", metavar="COLUMN", help="Each cell's depth, in place of its total.")
+@click.option(
+    "--fit-cells", type=_draw, default="5000", metavar="N|all|@FILE", help="Cells to draw, or positions."
+)
+@click.option(
+    "--fit-genes", type=_draw, default="2000", metavar="N|all|@FILE", help="Genes to draw, or positions."
+)
+@click.option("--min-cells", default=5, help="Cells that must detect an eligible gene.")
+@click.option("--theta", type=float, help="For --flavor offset; by default 100. inf is Poisson.")
+@click.option("--clip", type=float, help="Of the residuals; by default sqrt(cells / 30).")
+@click.option("--center/--no-center", default=True, help="Give residuals mean 0.")
+@click.option("--scale/--no-scale", default=False, help="Give residuals variance 1.")
+@click.option("--corrected", type=click.Choice(["log1p", "counts", "none"]), default="log1p")
+@click.option("--target-depth", type=float, help="Of the corrected counts; by default the median.")
+@click.option("--store-residuals/--no-store-residuals", default=True, help="Write obsm['X_sct'].")
+@click.option("--n-comps", type=int, help="Also write a PCA with this many components.")
+@click.option("--model", type=PATH, help="Apply a saved model, or that of a normalized .h5ad.")
+@click.option("--seed", default=SEURAT_SEED, help="Of the draw.")
+@click.option("--backend", type=_choice(BackendName), default="auto")
+@click.option("--n-jobs", type=int, help="Threads; by default all CPUs.")
+@click.option("--chunk-size", type=int, help="Cells per chunk.")
+@click.option("--progress/--no-progress", default=None, help="By default, on a terminal.")
+def normalize(
+    inputs: tuple[Path, ...],
+    output: Path,
+    genome: str | None,
+    orientation: Orientation | None,
+    corrected: str,
+    model: Path | None,
+    **options: Any,
+) -> None:
+    """Normalize raw counts, from disk to disk.
+
+    INPUTS are .h5ad files, .zarr stores, Cell Ranger .h5 files, Matrix Market folders or text tables.
+    Several are joined on their genes.
+    """
+    start = time.perf_counter()
+    if model is not None:
+        check_target(output, [model], options["force"])
+    result = normalize_file(
+        Files(*inputs, genome=genome, orientation=orientation),
+        output,
+        corrected=None if corrected == "none" else corrected,
+        model=None if model is None else SCTModel.load(model),
+        **options,
+    )
+    shape = result.n_cells, result.n_genes
+    echo_summary(result.model, shape, result.n_variable_genes, result.backend, time.perf_counter() - start)
+    click.echo(f"Wrote {output}.")

@@ -1,0 +1,65 @@
+"""How the command words warnings, errors and its summary."""
+
+import re
+import signal
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from sct_gpu.backends.cuda.detect import GpuUnavailableError
+from sct_gpu.model.sct_model import SCTModel
+
+REFUSED, FAILED = 2, 1
+
+
+def _with_flags(message: object, command: click.Command | None) -> str:
+    """One line, with each Python argument followed by its flag."""
+    flags = {
+        one.name: one.opts[-1] for one in (command.params if command else ()) if isinstance(one, click.Option)
+    }
+    text = " ".join(str(message).split())
+
+    def add_flag(found: re.Match[str]) -> str:
+        flag = flags.get(found[1])
+        return found[0] if flag is None or flag in text else f"{found[0]} ({flag})"
+
+    return re.sub(r"\b(\w+)=(?:'[^']*'|\w*)", add_flag, text)
+
+
+class PlainErrors(click.Group):
+    """A refusal is one line and status 2. A failure of the system, such as a full disk, is one line and status 1."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        def say(kind: str, message: object) -> None:
+            click.echo(
+                f"{kind}: {_with_flags(message, self.commands.get(ctx.invoked_subcommand or ''))}", err=True
+            )
+
+        # Exiting by an exception removes a partial output.
+        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: say("Warning", message)  # type: ignore[assignment]
+                return super().invoke(ctx)
+        except (ValueError, GpuUnavailableError, OSError, MemoryError) as error:
+            say("Error", error)
+            ctx.exit(FAILED if isinstance(error, OSError | MemoryError) else REFUSED)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+
+def echo_summary(
+    model: SCTModel, shape: tuple[int, int], n_variable: int, backend: str, seconds: float
+) -> None:
+    top = (
+        model.genes["highly_variable_rank"]
+        .nsmallest(min(10, int(model.genes["highly_variable"].sum())))
+        .index
+    )
+    samples = f" in {len(model.samples):,} samples" if model.samples else ""
+    click.echo(
+        f"Normalized {shape[0]:,} cells{samples} x {shape[1]:,} genes on {backend} in {seconds:.1f} s."
+    )
+    click.echo(f"{n_variable:,} variable genes, led by {', '.join(top)}.")

@@ -1,0 +1,80 @@
+"""Each test that takes `backend` runs on the CPU, and on the GPU or, without one, under emulation."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EMULATOR = Path(__file__).parent / "emulator"
+COMPLETE = bool(os.environ.get("SCT_GPU_NO_SKIPS"))
+
+
+def _has_gpu():
+    if importlib.util.find_spec("cupy") is None or os.environ.get("EMULATED_GPUS"):
+        return False
+    probe = "import cupy; assert cupy.cuda.runtime.getDeviceCount()"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+HAS_GPU = _has_gpu()
+if not HAS_GPU:  # before anndata is imported, which looks for CuPy's types once
+    sys.path.insert(0, str(EMULATOR))
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu, id="gpu" if HAS_GPU else "emulated")
+
+
+def unavailable(what):
+    """Skip, unless the run is meant to be complete."""
+    (pytest.fail if COMPLETE else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture
+def need():
+    return unavailable
+
+
+def _enable_cuda(monkeypatch):
+    if not HAS_GPU:
+        if shutil.which("c++") is None or os.name != "posix":
+            unavailable("a GPU, or a C++ compiler for the emulator")
+        monkeypatch.setenv("EMULATED_GPUS", "2")
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def backend(request, monkeypatch):
+    if request.param == "cuda":
+        _enable_cuda(monkeypatch)
+    return request.param
+
+
+@pytest.fixture(params=[CUDA])
+def cupy(monkeypatch):
+    _enable_cuda(monkeypatch)
+    return importlib.import_module("cupy")
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    if HAS_GPU:
+        pytest.skip("tests the emulator, which a real GPU replaces")
+    _enable_cuda(monkeypatch)
+    return importlib.import_module("cupy")
+
+
+@pytest.fixture
+def shared():
+    """A folder of real data and R's results for it; see docs/contributing.md."""
+    if not os.environ.get("SCT_GPU_SHARED"):
+        pytest.skip("needs SCT_GPU_SHARED")
+    return Path(os.environ["SCT_GPU_SHARED"])
+
+
+@pytest.fixture
+def adata():
+    from support import small_counts
+
+    return small_counts()

@@ -1,0 +1,152 @@
+"""The command."""
+
+import inspect
+
+import anndata as ad
+import formats
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from support import dense, normalized, same_contents, same_result, with_counts
+
+import sct_gpu
+from sct_gpu.cli import main
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_every_option_has_a_flag_with_the_same_default(adata, tmp_path):
+    flags = {parameter.name for parameter in main.commands["normalize"].params}
+    assert set(inspect.signature(sct_gpu.pp.sctransform).parameters) - flags == {"adata", "copy"}
+    done = run("normalize", formats.write(adata, tmp_path / "in.h5ad"), "-o", tmp_path / "out.h5ad")
+    assert (done.exit_code, done.stderr) == (0, "")
+    assert "Normalized 300 cells x 200 genes" in done.stdout
+    same_contents(ad.read_h5ad(tmp_path / "out.h5ad"), sct_gpu.pp.sctransform(adata, copy=True))
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        (
+            "--split-by sample --vars-to-regress score --vars-to-regress kind --scale --clip 4 --fit-cells all --fit-genes all",
+            {
+                "split_by": "sample",
+                "vars_to_regress": ["score", "kind"],
+                "scale": True,
+                "clip": 4,
+                "fit_cells": None,
+                "fit_genes": None,
+            },
+        ),
+        (
+            "--flavor offset --theta inf --residual-type deviance --no-center --corrected none --n-top-genes all",
+            {
+                "flavor": "offset",
+                "theta": np.inf,
+                "residual_type": "deviance",
+                "center": False,
+                "corrected": None,
+                "n_top_genes": None,
+            },
+        ),
+        (
+            "--batch-key kind --fit-cells @cells.txt --seed 3 --min-cells 9 --target-depth 99 --no-store-residuals",
+            {
+                "batch_key": "kind",
+                "fit_cells": range(0, 300, 2),
+                "seed": 3,
+                "min_cells": 9,
+                "target_depth": 99,
+                "store_residuals": False,
+            },
+        ),
+    ],
+    ids=["split", "offset", "batch"],
+)
+def test_flags(adata, backend, tmp_path, monkeypatch, flags, options):
+    monkeypatch.chdir(tmp_path)
+    np.savetxt("cells.txt", range(0, 300, 2), "%d")
+    done = run(
+        "normalize",
+        formats.write(adata, tmp_path / "in.h5ad"),
+        "-o",
+        "out.zarr",
+        "--backend",
+        backend,
+        *flags.split(),
+    )
+    assert done.exit_code == 0
+    same_contents(
+        ad.read_zarr("out.zarr"), sct_gpu.pp.sctransform(adata, copy=True, backend=backend, **options)
+    )
+
+
+def test_model_and_progress(adata, tmp_path):
+    reference = formats.write(expected := normalized(adata), tmp_path / "reference.h5ad")
+    query = formats.write(adata[:50].copy(), tmp_path / "query.h5ad")
+    done = run(
+        "normalize", query, "-o", tmp_path / "out.h5ad", "--model", reference, "--progress", "--n-comps", 2
+    )
+    assert "outputs: 100%" in done.stderr
+    same_result(result := ad.read_h5ad(tmp_path / "out.h5ad"), expected[:50])
+    assert result.obsm["X_pca"].shape == (50, 2)
+    assert run("normalize", query, "-o", reference, "--model", reference, "--force").exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("logs.h5ad", "", "round_counts=True (--round-counts)"),
+        ("none.h5ad", "", "none.h5ad does not exist"),
+        ("in.h5ad", "--split-by nope", "no column 'nope'"),
+        ("in.h5ad", "--n-top-genes 0", "n_top_genes"),
+        ("in.h5ad", "--model none.h5", "none.h5"),
+    ],
+)
+def test_refusal_is_one_line_and_status_2(adata, tmp_path, name, flags, message):
+    inputs = {
+        formats.write(adata, tmp_path / "in.h5ad"),
+        formats.write(with_counts(adata, adata.X.log1p()), tmp_path / "logs.h5ad"),
+    }
+    done = run("normalize", tmp_path / name, "-o", tmp_path / "out.h5ad", *flags.split())
+    assert (done.exit_code, done.stderr.count("\n")) == (2, 1)
+    assert message in done.stderr
+    assert set(tmp_path.iterdir()) == inputs
+
+
+@pytest.mark.filterwarnings("default:.*cells have no counts")
+def test_warning_is_one_line(adata, tmp_path):
+    counts = dense(adata.X) * (np.arange(300) > 1)[:, None]
+    done = run(
+        "normalize",
+        formats.write(with_counts(adata, counts), tmp_path / "in.h5ad"),
+        "-o",
+        tmp_path / "out.h5ad",
+    )
+    assert (done.exit_code, done.stderr.count("\n")) == (0, 1)
+    assert done.stderr.startswith("Warning: 2 of 300 cells")
+
+
+def test_demo():
+    done = run("demo", "--backend", "cpu")
+    assert done.exit_code == 0
+    assert "1,000 variable genes" in done.stdout
+
+
+def test_check_without_a_gpu(emulator, monkeypatch):
+    monkeypatch.delenv("EMULATED_GPUS")
+    done = run("check", "--cells", 200, "--genes", 500)
+    assert done.exit_code == 0
+    assert "cuda: not available" in done.stdout
+    assert run("demo", "--backend", "cuda").exit_code == 2
+
+
+def test_check_compares_the_back_ends(cupy, monkeypatch):
+    assert run("check", "--cells", 200, "--genes", 500).stdout.endswith("The back ends agree.\n")
+    monkeypatch.setattr(
+        "sct_gpu.backends.cuda.launchers.CudaKernels.dense_residuals",
+        lambda *given: given[-1].__setitem__(..., 0),
+    )
+    assert run("check", "--cells", 200, "--genes", 500).exit_code == 1

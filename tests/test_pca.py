@@ -1,0 +1,84 @@
+"""`pp.pca` against scikit-learn's full SVD."""
+
+import numpy as np
+import pytest
+from sklearn.decomposition import PCA
+from support import close, dense, normalized, small_counts
+
+import sct_gpu
+from sct_gpu.model import covariance
+
+
+def assert_is_pca_of(adata, residuals, n_comps):
+    expected = PCA(n_comps, svd_solver="full").fit(residuals := dense(residuals).astype(float))
+    np.testing.assert_allclose(adata.uns["pca"]["variance"], expected.explained_variance_, rtol=1e-4)
+    np.testing.assert_allclose(
+        adata.uns["pca"]["variance_ratio"], expected.explained_variance_ratio_, rtol=1e-4
+    )
+    assert adata.obsm["X_pca"].dtype == np.float32
+    close(dense(adata.obsm["X_pca"])[:, :2], expected.transform(residuals)[:, :2], 1e-3)
+    return expected.components_.T
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"flavor": "v1", "center": False},
+        {"split_by": "sample", "vars_to_regress": ["score"], "scale": True},
+        {"vars_to_regress": "score", "regress_with": "negbinom"},
+        {"residual_type": "deviance"},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_from_counts_and_model_alone(backend, options, monkeypatch):
+    adata = small_counts(2500, 150)
+    residuals = normalized(adata, n_top_genes=120, **options).obsm["X_sct"]
+    result = normalized(adata, n_top_genes=120, store_residuals=False, **options)
+    assemble, shortcuts = covariance._assemble, []
+    monkeypatch.setattr(covariance, "_assemble", lambda *parts: shortcuts.append(1) or assemble(*parts))
+    sct_gpu.pp.pca(result, n_comps=10, chunk_size=600, backend=backend)
+    assert bool(shortcuts) == (backend == "cpu" and "regress_with" not in options)
+    loadings = assert_is_pca_of(result, residuals, 10)
+    variable = result.var["highly_variable"].to_numpy()
+    assert np.linalg.svd(loadings.T @ result.varm["PCs"][variable])[1].min() > 0.9999
+    assert not result.varm["PCs"][~variable].any()
+
+
+def test_after_subsetting(adata, backend):
+    result = normalized(adata)
+    variable = np.flatnonzero(result.var["highly_variable"])
+    for genes in (slice(None, None, -1), variable, variable[5:]):
+        subset = result[::2, genes]
+        sct_gpu.pp.pca(subset, n_comps=5, backend=backend)
+        loadings = np.zeros((200, 5))
+        loadings[variable] = assert_is_pca_of(subset, result.obsm["X_sct"][::2], 5)
+        close(subset.varm["PCs"][:, :2], loadings[genes, :2], 1e-4)
+
+
+def test_after_renaming_genes(adata):
+    result = normalized(adata)
+    expected = sct_gpu.pp.pca(result, copy=True)
+    result.var_names = result.var_names[::-1]
+    close(sct_gpu.pp.pca(result, copy=True).varm["PCs"], expected.varm["PCs"], 0)
+
+
+def test_residuals_that_the_user_changed_are_used(adata, backend):
+    result = normalized(adata)
+    result.obsm["X_sct"] = result.obsm["X_sct"].clip(-1, 1)
+    sct_gpu.pp.pca(result, n_comps=5, chunk_size=70, backend=backend)
+    assert_is_pca_of(result, result.obsm["X_sct"], 5)
+
+
+def test_fewer_components_than_asked_for(adata):
+    assert sct_gpu.pp.pca(normalized(adata, n_top_genes=8), copy=True).obsm["X_pca"].shape == (300, 8)
+    assert sct_gpu.pp.pca(normalized(adata)[:6], copy=True).obsm["X_pca"].shape == (6, 5)
+
+
+def test_refusals(adata):
+    with pytest.raises(ValueError, match=r"Run sct_gpu\.pp\.sctransform first"):
+        sct_gpu.pp.pca(adata)
+    with pytest.raises(ValueError, match="were dropped"):
+        sct_gpu.pp.pca(normalized(adata, store_residuals=False)[:, :50])
+    with pytest.raises(ValueError, match="n_comps"):
+        sct_gpu.pp.pca(normalized(adata), n_comps=0)
