@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sct_gpu.backends import BackendName, array_module, on_device
+from sct_gpu.backends import BackendName
+from sct_gpu.backends.arrays import array_module, on_device
 from sct_gpu.io.loading import dense_on_host
 from sct_gpu.io.record import RESIDUALS, require_record
 from sct_gpu.model.fitted import Fitted
@@ -35,9 +36,7 @@ def residuals_df(
     values = np.empty((adata.n_obs, len(wanted)), np.float32)
     if known.any():
         residuals: Any = adata.obsm[RESIDUALS]
-        values[:, known] = dense_on_host(
-            residuals[:, array_module(on_device(residuals)).asarray(columns[known])]
-        )
+        values[:, known] = dense_on_host(residuals[:, array_module(on_device(residuals)).asarray(columns[known])])
     if not known.all():
         computed = SCTModel(fitted).residuals(adata, genes=wanted[~known], backend=backend, n_jobs=n_jobs)
         values[:, ~known] = dense_on_host(computed)

@@ -22,9 +22,7 @@ def _bar_type(label: str, show: bool | None) -> Any:
 
 
 @contextmanager
-def progress_bar(
-    label: str, total: int, show: bool | None, unit: str = "cells"
-) -> Iterator[Callable[[int], None]]:
+def progress_bar(label: str, total: int, show: bool | None, unit: str = "cells") -> Iterator[Callable[[int], None]]:
     """Gives a function, safe to call from any thread, that advances the bar."""
     if (bar_type := _bar_type(label, show)) is None:
         yield lambda _: None

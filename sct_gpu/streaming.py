@@ -12,6 +12,8 @@ from sct_gpu.engine.stream import LocalStream, Stream
 from sct_gpu.io.dataset import Stored
 from sct_gpu.io.file_sinks import DenseInFile, SparseInFile
 from sct_gpu.io.files import Files, PathLike, as_files
+from sct_gpu.io.inputs import raw_counts
+from sct_gpu.io.loading import with_cells
 from sct_gpu.io.record import KEY
 from sct_gpu.io.writing import check_target, new_store, write_rest
 from sct_gpu.messages import stage
@@ -19,6 +21,7 @@ from sct_gpu.model.fitted import Fitted
 from sct_gpu.model.sct_model import SCTModel
 from sct_gpu.pp._normalize import Request, normalize
 from sct_gpu.pp._pca import add_pca
+from sct_gpu.pp._qc import CellFilter
 from sct_gpu.pp._sctransform import sctransform
 from sct_gpu.settings import check_count
 
@@ -30,13 +33,14 @@ class FileResult:
     model: SCTModel
     backend: str
     n_cells: int
+    n_dropped_cells: int
     n_genes: int
     n_variable_genes: int
 
 
 def _into_store(root: Any, stream: Stream, paths: Sequence[str], outputs: Sequence[Output]) -> list[Stored]:
     sinks: list[DenseInFile | SparseInFile] = [
-        DenseInFile(root, path, (stream.shape[0], output.width), output.dtype)
+        DenseInFile(root, path, (stream.shape[0], output.width))
         if isinstance(output, DenseOutput)
         else SparseInFile(root, path, stream.shape)
         for path, output in zip(paths, outputs, strict=True)
@@ -50,6 +54,7 @@ def normalize_file(
     output: PathLike,
     *,
     force: bool = False,
+    cell_filter: CellFilter | None = None,
     n_comps: int | None = None,
     **options: Any,
 ) -> FileResult:
@@ -63,6 +68,8 @@ def normalize_file(
         A `.h5ad` or `.zarr`. It appears under this name only when it is complete.
     force
         Replace an existing output. An input is never replaced.
+    cell_filter
+        Drop cells by their counts first.
     n_comps
         Also write a PCA with this many components.
     options
@@ -81,7 +88,11 @@ def normalize_file(
     # Beside the output there is room for an atlas, which /tmp often lacks.
     settings = replace(request.settings, scratch=target.resolve().parent)
 
-    with new_store(target) as root, files.open() as data:
+    with new_store(target) as root, files.open() as whole:
+        data = whole
+        if cell_filter is not None:
+            group_key = request.options.split_by or request.options.batch_key
+            data = with_cells(whole, cell_filter.passing(raw_counts(whole, request.layer), group_key, settings))
         normalize(data, replace(request, settings=settings), partial(_into_store, root))
         if n_comps is not None:
             add_pca(data, n_comps, settings)
@@ -90,4 +101,6 @@ def normalize_file(
         check_target(target, files.paths, force)  # another run may have written it meanwhile
     record = data.uns[KEY]
     model = SCTModel(Fitted.from_record(record))
-    return FileResult(model, record["backend"], data.n_obs, len(data.var), len(record["genes"]))
+    return FileResult(
+        model, record["backend"], data.n_obs, whole.n_obs - data.n_obs, len(data.var), len(record["genes"])
+    )

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sct_gpu.backends import array_module, sparse_module
+from sct_gpu.backends.arrays import array_module, row_of_entries, sparse_module
 from sct_gpu.backends.protocol import Host
-from sct_gpu.io.sources import compress
+from sct_gpu.io.sources import compress, running_total
 
 TABLE = 1 << 20
 BLOCK_ENTRIES = {False: 1 << 20, True: 1 << 27}  # on the host, and on a device
@@ -27,25 +27,16 @@ def _profiles(rng: np.random.Generator, n_types: int, n_genes: int) -> Host:
 
 
 def synthetic_counts(
-    n_cells: int,
-    n_genes: int = 17_000,
-    *,
-    depth: float = 3400,
-    n_types: int = 10,
-    seed: int = 0,
-    device: bool = False,
+    n_cells: int, n_genes: int = 17_000, *, depth: float = 3400, n_types: int = 10, seed: int = 0, device: bool = False
 ) -> AnnData:
     """Float32 CSR counts, with `obs["cell_type"]`. The defaults give about 1,500 non-zeros a cell."""
     rng, xp = np.random.default_rng(seed), array_module(device)
     means = depth * _profiles(rng, n_types, n_genes)
-    burst = 1.02 + means / (
-        2 * THETA
-    )  # geometric bursts of this mean size give about the variance of that theta
+    # Geometric bursts of this mean size give about the variance of that theta, and more for some genes.
+    burst = 1 + means / (2 * THETA) + np.minimum(rng.lognormal(-3.4, 1.3, n_genes), 3)
     rates = np.cumsum(means / burst, axis=1)
     quantiles = (np.arange(TABLE) + 0.5) / TABLE
-    gene_at = xp.asarray(
-        np.concatenate([np.searchsorted(own, quantiles * own[-1]) for own in rates]).astype(np.int32)
-    )
+    gene_at = xp.asarray(np.concatenate([np.searchsorted(own, quantiles * own[-1]) for own in rates]).astype(np.int32))
     stretch = xp.asarray((-1 / np.log1p(-1 / burst)).astype(np.float32).ravel())
     cell_type = rng.choice(n_types, n_cells, p=rng.dirichlet(np.full(n_types, 4.0)))
     n_bursts = 1 + rng.poisson(rates[cell_type, -1] * rng.lognormal(0, DEPTH_SD, n_cells))
@@ -59,12 +50,10 @@ def synthetic_counts(
     )
     for start in range(0, n_cells, step):
         own = n_bursts[start : start + step]
-        row = xp.cumsum(xp.bincount(xp.asarray(np.cumsum(own)))[:-1])
+        row = row_of_entries(xp.asarray(running_total(own)))
         kind = xp.asarray(cell_type[start : start + step])[row]
         gene = gene_at[kind * TABLE + random.integers(0, TABLE, len(row))]
-        size = 1 + xp.floor(
-            random.standard_exponential(len(row), np.float32) * stretch[kind * n_genes + gene]
-        )
+        size = 1 + xp.floor(random.standard_exponential(len(row), np.float32) * stretch[kind * n_genes + gene])
         block = compress(xp.bincount(row * n_genes + gene, size, len(own) * n_genes).reshape(-1, n_genes))
         entries = slice(filled, filled := filled + len(block.values))
         values[entries], genes[entries] = block.values, block.genes
@@ -73,9 +62,7 @@ def synthetic_counts(
         values.resize(filled, refcheck=False)
         genes.resize(filled, refcheck=False)
     offsets = offsets.astype(np.int32 if filled < 2**31 else np.int64)
-    counts: Any = sparse_module(device).csr_matrix(
-        (values[:filled], genes[:filled], offsets), shape=(n_cells, n_genes)
-    )
+    counts: Any = sparse_module(device).csr_matrix((values[:filled], genes[:filled], offsets), shape=(n_cells, n_genes))
     types = pd.Categorical.from_codes(cell_type, pd.Index([f"type{i}" for i in range(n_types)]))
     obs = pd.DataFrame({"cell_type": types}, pd.Index([f"cell{i}" for i in range(n_cells)]))
     return AnnData(counts, obs, pd.DataFrame(index=pd.Index([f"gene{i}" for i in range(n_genes)])))

@@ -2,13 +2,7 @@
 
 import numpy as np
 
-GIVEN_DRAW = {
-    "raw_theta": 1e-4,
-    "variance": 2e-3,
-    "genes_lost": 5 / 3000,
-    "residuals": 5e-4,
-    "corrected": 5e-4,
-}
+GIVEN_DRAW = {"raw_theta": 1e-4, "variance": 2e-3, "genes_lost": 5 / 3000, "residuals": 5e-4, "corrected": 5e-4}
 OWN_DRAW = {"variance": 3e-2, "genes_lost": 30 / 3000, "residuals": 5e-3, "corrected": 5e-3}
 
 
@@ -40,9 +34,7 @@ def distances(model, adata, reference, given_draw, **run):
             eligible = {label: model.sample_genes(label)["eligible"].to_numpy() for label in model.samples}
             labels = adata.obs[model.options["split_by"]].iloc[probes]
             corrected *= np.array([eligible[label][reference["corrected_genes"]] for label in labels])
-        found["corrected"] = (corrected != reference["corrected"]).sum() / np.count_nonzero(
-            reference["corrected"]
-        )
+        found["corrected"] = (corrected != reference["corrected"]).sum() / np.count_nonzero(reference["corrected"])
     return found
 
 

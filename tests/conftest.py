@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+os.environ["MPLBACKEND"] = "Agg"
 EMULATOR = Path(__file__).parent / "emulator"
 COMPLETE = bool(os.environ.get("SCT_GPU_NO_SKIPS"))
 

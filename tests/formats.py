@@ -54,12 +54,8 @@ def table(adata, path, separator=",", newline="\n", corner="gene", start="", end
     def line(fields):
         return separator.join(fields) + end
 
-    header = line(
-        [*([] if corner is None else [corner]), *(quote + name + quote for name in adata.obs_names)]
-    )
+    header = line([*([] if corner is None else [corner]), *(quote + name + quote for name in adata.obs_names)])
     rows = zip(adata.var_names, adata.X.T.toarray().astype(int).astype(str), strict=True)
-    data = (
-        start + newline.join([header, *(line([quote + name + quote, *row]) for name, row in rows), ""])
-    ).encode()
+    data = (start + newline.join([header, *(line([quote + name + quote, *row]) for name, row in rows), ""])).encode()
     path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
     return path

@@ -53,20 +53,14 @@ def assert_rounds_to(found, exact):
 
 
 def intercept(y, depth, a):
-    return brentq(
-        lambda b: np.sum((y - depth * np.exp(b)) / (1 + a * depth * np.exp(b))), -40, 10, xtol=1e-13
-    )
+    return brentq(lambda b: np.sum((y - depth * np.exp(b)) / (1 + a * depth * np.exp(b))), -40, 10, xtol=1e-13)
 
 
 def dispersion(y, mu):
     def slope(log_a):
         a = np.exp(log_a)
         theta, r = 1 / a, mu / (1 + a * mu)
-        terms = (
-            theta * (np.log1p(a * mu) - a * r)
-            + y / (1 + a * mu)
-            - theta * (digamma(y + theta) - digamma(theta))
-        )
+        terms = theta * (np.log1p(a * mu) - a * r) + y / (1 + a * mu) - theta * (digamma(y + theta) - digamma(theta))
         return terms.sum() + 0.495 * a * (r**2).sum() / r.sum()
 
     if (np.sum(y * (y - 1) - 2 * y * mu + mu**2)) / 2 + 0.495 * (mu**2).sum() / mu.sum() < 0:

@@ -57,7 +57,7 @@ def close(found, expected, tolerance=1e-5):
 
 
 def corrected_of(adata):
-    return adata.layers["sct"] if "sct" in adata.layers else adata.X
+    return adata.layers.get("sct", adata.X)
 
 
 def same_result(found, expected, tolerance=1e-5):

@@ -32,10 +32,7 @@ def test_keys(adata, backend):
 
 def test_where_corrected_counts_go(adata):
     logged = normalized(adata)
-    counts, none = (
-        normalized(adata, corrected="counts"),
-        normalized(adata, corrected=None, store_residuals=False),
-    )
+    counts, none = (normalized(adata, corrected="counts"), normalized(adata, corrected=None, store_residuals=False))
     close(np.log1p(dense(counts.X)), logged.X, 1e-6)
     close(none.X, adata.X, 0)
     assert not {"log1p", "counts", "X_sct"} & {*none.uns, *none.layers, *none.obsm, *counts.uns}
@@ -77,9 +74,7 @@ CALLS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("first", "second"), list(itertools.product(CALLS, repeat=2)), ids=lambda call: "-".join(call)
-)
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(CALLS, repeat=2)), ids=lambda call: "-".join(call))
 def test_second_call_is_like_a_first(adata, first, second, tmp_path):
     adata.layers["umi"] = adata.X.copy()
     once = normalized(adata, **first)

@@ -37,9 +37,7 @@ def test_empty_cells(adata, backend):
     for one in (result, without):
         sct_gpu.pp.pca(one, n_comps=3, backend=backend)
     close(result.obsm["X_pca"][~empty], without.obsm["X_pca"], 1e-3)
-    assert not any(
-        dense(values)[empty].any() for values in (result.X, result.obsm["X_sct"], result.obsm["X_pca"])
-    )
+    assert not any(dense(values)[empty].any() for values in (result.X, result.obsm["X_sct"], result.obsm["X_pca"]))
 
 
 @pytest.mark.parametrize("flavor", ["v2", "v1", "offset"])
@@ -66,9 +64,7 @@ def degenerate(kind):
 
 
 @pytest.mark.parametrize("flavor", ["v2", "v1"])
-@pytest.mark.parametrize(
-    "kind", ["tiny", "poisson", "equal depths", "duplicated", "all alike", "constant", "one gene"]
-)
+@pytest.mark.parametrize("kind", ["tiny", "poisson", "equal depths", "duplicated", "all alike", "constant", "one gene"])
 def test_degenerate_counts(kind, backend, flavor):
     with warnings.catch_warnings(record=True, action="always") as caught:
         result = normalized(ad.AnnData(degenerate(kind)), flavor=flavor, fit_genes=30, backend=backend)
@@ -78,9 +74,7 @@ def test_degenerate_counts(kind, backend, flavor):
     sct_gpu.pp.pca(result, backend=backend)
     assert np.isfinite(result.obsm["X_pca"]).all()
     if kind == "duplicated":
-        assert (
-            np.diff(result.var["highly_variable_rank"].fillna(99).to_numpy().reshape(3, 30), axis=0) >= 0
-        ).all()
+        assert (np.diff(result.var["highly_variable_rank"].fillna(99).to_numpy().reshape(3, 30), axis=0) >= 0).all()
 
 
 def test_too_little(adata, backend):
@@ -111,10 +105,7 @@ def test_values_that_are_no_counts(adata, backend, value, layout):
 
 def test_fractional_values(adata, backend):
     noisy = dense(adata.X) + np.random.default_rng(0).uniform(0, 0.49, adata.shape)
-    noisy[0, 0], adata.X = (
-        2.5000001,
-        sp.csr_matrix(np.where(np.arange(60_000).reshape(300, 200), dense(adata.X), 3)),
-    )
+    noisy[0, 0], adata.X = (2.5000001, sp.csr_matrix(np.where(np.arange(60_000).reshape(300, 200), dense(adata.X), 3)))
     refused(with_counts(adata, noisy), "layer=.*round_counts=True", backend=backend)
     same_result(normalized(with_counts(adata, noisy), round_counts=True, backend=backend), normalized(adata))
 
@@ -160,10 +151,7 @@ def test_any_layout(adata, backend, layout):
     "layout", [sp.coo_matrix, sp.lil_array, pd.DataFrame, np.ndarray.tolist, LAYOUTS["read-only csr"]]
 )
 def test_any_bare_matrix(adata, layout):
-    close(
-        sct_gpu.fit(layout(dense(adata.X))).genes["residual_variance"],
-        sct_gpu.fit(adata).genes["residual_variance"],
-    )
+    close(sct_gpu.fit(layout(dense(adata.X))).genes["residual_variance"], sct_gpu.fit(adata).genes["residual_variance"])
 
 
 def test_a_view_leaves_its_parent_alone(adata, backend):
@@ -213,8 +201,7 @@ def test_damaged_matrix(adata, backend, layout, array, place, value):
 
 
 @pytest.mark.parametrize(
-    "flavor",
-    ["v2", pytest.param("v1", marks=pytest.mark.filterwarnings("ignore:.* 1 genes did not converge"))],
+    "flavor", ["v2", pytest.param("v1", marks=pytest.mark.filterwarnings("ignore:.* 1 genes did not converge"))]
 )
 def test_extreme_counts_and_depths(adata, backend, flavor):
     y = dense(adata.X)
@@ -293,9 +280,7 @@ def test_samples_relabelled_or_interleaved(backend, option):
     adata.obs["part"] = ["big"] * 5000 + ["small"] * 200
     order = np.argsort(np.concatenate([np.linspace(0, 1, 5000), np.linspace(0, 1, 200)]), kind="stable")
     mixed = adata[order].copy()
-    mixed.obs["part"] = pd.Categorical(
-        mixed.obs["part"].map({"big": "z/1", "small": "é"}), ["é", "unused", "z/1"]
-    )
+    mixed.obs["part"] = pd.Categorical(mixed.obs["part"].map({"big": "z/1", "small": "é"}), ["é", "unused", "z/1"])
     options = {
         option: "part",
         "n_top_genes": 15,
@@ -327,11 +312,7 @@ def test_constant_and_collinear_covariates(adata, backend, regress_with):
 def test_a_level_that_one_sample_lacks_is_no_cause_for_a_warning(adata):
     adata = adata[(adata.obs["sample"] == "a") | (adata.obs["kind"] != "k0")].copy()
     result = normalized(adata, split_by="sample", vars_to_regress="kind")
-    means = (
-        sct_gpu.get.residuals_df(result)
-        .groupby([adata.obs["sample"], adata.obs["kind"]], observed=True)
-        .mean()
-    )
+    means = sct_gpu.get.residuals_df(result).groupby([adata.obs["sample"], adata.obs["kind"]], observed=True).mean()
     close(means, np.zeros((5, 60)))
 
 
@@ -341,9 +322,7 @@ def test_one_shallow_sample(adata):
     with pytest.warns(UserWarning, match="Sample 'b' .* target_depth="):
         normalized(with_counts(adata, y), split_by="sample")
     assert (
-        normalized(with_counts(adata, y), split_by="sample", target_depth=300).uns["sct"]["params"][
-            "target_depth"
-        ]
+        normalized(with_counts(adata, y), split_by="sample", target_depth=300).uns["sct"]["params"]["target_depth"]
         == 300
     )
 

@@ -30,7 +30,8 @@ def test_every_option_has_a_flag_with_the_same_default(adata, tmp_path):
     ("flags", "options"),
     [
         (
-            "--split-by sample --vars-to-regress score --vars-to-regress kind --scale --clip 4 --fit-cells all --fit-genes all",
+            "--split-by sample --vars-to-regress score --vars-to-regress kind "
+            "--scale --clip 4 --fit-cells all --fit-genes all",
             {
                 "split_by": "sample",
                 "vars_to_regress": ["score", "kind"],
@@ -69,26 +70,16 @@ def test_flags(adata, backend, tmp_path, monkeypatch, flags, options):
     monkeypatch.chdir(tmp_path)
     np.savetxt("cells.txt", range(0, 300, 2), "%d")
     done = run(
-        "normalize",
-        formats.write(adata, tmp_path / "in.h5ad"),
-        "-o",
-        "out.zarr",
-        "--backend",
-        backend,
-        *flags.split(),
+        "normalize", formats.write(adata, tmp_path / "in.h5ad"), "-o", "out.zarr", "--backend", backend, *flags.split()
     )
     assert done.exit_code == 0
-    same_contents(
-        ad.read_zarr("out.zarr"), sct_gpu.pp.sctransform(adata, copy=True, backend=backend, **options)
-    )
+    same_contents(ad.read_zarr("out.zarr"), sct_gpu.pp.sctransform(adata, copy=True, backend=backend, **options))
 
 
 def test_model_and_progress(adata, tmp_path):
     reference = formats.write(expected := normalized(adata), tmp_path / "reference.h5ad")
     query = formats.write(adata[:50].copy(), tmp_path / "query.h5ad")
-    done = run(
-        "normalize", query, "-o", tmp_path / "out.h5ad", "--model", reference, "--progress", "--n-comps", 2
-    )
+    done = run("normalize", query, "-o", tmp_path / "out.h5ad", "--model", reference, "--progress", "--n-comps", 2)
     assert "outputs: 100%" in done.stderr
     same_result(result := ad.read_h5ad(tmp_path / "out.h5ad"), expected[:50])
     assert result.obsm["X_pca"].shape == (50, 2)
@@ -120,13 +111,34 @@ def test_refusal_is_one_line_and_status_2(adata, tmp_path, name, flags, message)
 def test_warning_is_one_line(adata, tmp_path):
     counts = dense(adata.X) * (np.arange(300) > 1)[:, None]
     done = run(
-        "normalize",
-        formats.write(with_counts(adata, counts), tmp_path / "in.h5ad"),
-        "-o",
-        tmp_path / "out.h5ad",
+        "normalize", formats.write(with_counts(adata, counts), tmp_path / "in.h5ad"), "-o", tmp_path / "out.h5ad"
     )
     assert (done.exit_code, done.stderr.count("\n")) == (0, 1)
     assert done.stderr.startswith("Warning: 2 of 300 cells")
+
+
+def test_dropping_cells_and_plotting(adata, tmp_path):
+    adata.var_names = ["mt-a", "MT-B", *adata.var_names[2:]]
+    adata.raw, adata.obsm["xy"], adata.obsp["near"] = adata.copy(), np.arange(600.0).reshape(300, 2), np.eye(300)
+    path, y = formats.write(adata, tmp_path / "in.h5ad"), dense(adata.X)
+    totals, detected = y.sum(axis=1), (y > 0).sum(axis=1)
+    kept = (
+        (totals >= 150) & (totals <= 900) & (detected >= 55) & (detected <= 120) & (y[:, :2].sum(axis=1) <= totals / 50)
+    )
+    flags = "--min-counts 150 --max-counts 900 --min-genes 55 --max-genes 120 --max-pct-mt 2"
+    done = run("normalize", path, "-o", tmp_path / "out.h5ad", "--plot", tmp_path / "fit.png", *flags.split())
+    assert 0 < kept.sum() < 280
+    assert f"Dropped {300 - kept.sum()} of 300 cells." in done.stdout
+    same_contents(result := ad.read_h5ad(tmp_path / "out.h5ad"), sct_gpu.pp.sctransform(adata[kept], copy=True))
+    assert np.array_equal(dense(result.raw.X), y[kept])
+    assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+
+    sct_gpu.pp.qc_metrics(adata)
+    sct_gpu.pp.flag_outliers(adata, n_mads=2, batch_key="sample")
+    run("normalize", path, "-o", tmp_path / "mads.h5ad", "--n-mads", 2, "--batch-key", "sample")
+    assert list(ad.read_h5ad(tmp_path / "mads.h5ad").obs_names) == list(adata.obs_names[~adata.obs["outlier"]])
+    for flags in (["--min-counts", 1e9], ["--plot", tmp_path / "fit.png"], ["--plot", tmp_path / "fit.doc"]):
+        assert run("normalize", path, "-o", tmp_path / "none.h5ad", *flags).exit_code == 2
 
 
 def test_demo():
@@ -146,7 +158,6 @@ def test_check_without_a_gpu(emulator, monkeypatch):
 def test_check_compares_the_back_ends(cupy, monkeypatch):
     assert run("check", "--cells", 200, "--genes", 500).stdout.endswith("The back ends agree.\n")
     monkeypatch.setattr(
-        "sct_gpu.backends.cuda.launchers.CudaKernels.dense_residuals",
-        lambda *given: given[-1].__setitem__(..., 0),
+        "sct_gpu.backends.cuda.launchers.CudaKernels.dense_residuals", lambda *given: given[-1].__setitem__(..., 0)
     )
     assert run("check", "--cells", 200, "--genes", 500).exit_code == 1

@@ -12,7 +12,8 @@ import scipy.sparse as sp
 from support import close, dense, normalized, same_result, small_counts, with_counts
 
 import sct_gpu
-from sct_gpu.backends import on_device, select_backend, sparse_module
+from sct_gpu.backends import select_backend
+from sct_gpu.backends.arrays import on_device, sparse_module
 from sct_gpu.synthetic import synthetic_counts
 
 KERNEL_FILES = sorted(path.stem for path in (Path(__file__).parents[1] / "kernels").glob("*.cu"))
@@ -68,8 +69,7 @@ except RuntimeError as error:
 
 
 @pytest.mark.parametrize(
-    ("status", "driver", "quiet"),
-    [(35, 0, True), (100, 13000, True), (35, 11000, False), (999, 13000, False)],
+    ("status", "driver", "quiet"), [(35, 0, True), (100, 13000, True), (35, 11000, False), (999, 13000, False)]
 )
 def test_only_an_absent_gpu_means_the_cpu(emulator, adata, monkeypatch, status, driver, quiet):
     def count():
@@ -108,21 +108,14 @@ def test_device_input_stays_on_the_device(cupy, adata, layout, dtype):
     host = adata.X.astype(dtype)
     counts = cupy.asarray(dense(host)) if layout == "dense" else getattr(sparse_module(True), layout)(host)
     options = {"fit_cells": 200, "chunk_size": 130}
-    result, expected = (
-        normalized(with_counts(adata, counts), **options),
-        normalized(adata, backend="cpu", **options),
-    )
+    result, expected = (normalized(with_counts(adata, counts), **options), normalized(adata, backend="cpu", **options))
     sct_gpu.pp.sctransform(result, n_top_genes=60, **options)
     same_result(result, expected)
     for one in (result, expected):
         sct_gpu.pp.pca(one, n_comps=2)
     close(result.obsm["X_pca"], expected.obsm["X_pca"], 1e-3)
-    assert all(
-        map(on_device, (result.X, result.layers["counts"], result.obsm["X_sct"], result.obsm["X_pca"]))
-    )
-    close(
-        sct_gpu.get.residuals_df(result, adata.var_names), sct_gpu.get.residuals_df(expected, adata.var_names)
-    )
+    assert all(map(on_device, (result.X, result.layers["counts"], result.obsm["X_sct"], result.obsm["X_pca"])))
+    close(sct_gpu.get.residuals_df(result, adata.var_names), sct_gpu.get.residuals_df(expected, adata.var_names))
     with pytest.raises(ValueError, match="on a GPU"):
         sct_gpu.fit(counts, backend="cpu")
 
@@ -144,11 +137,7 @@ def test_callers_allocator_stream_and_device(cupy, adata, resident, monkeypatch)
     default_pool.set_limit(size=1)  # so that any use of it fails
     allocator = cupy.cuda.using_allocator(lambda size: sizes.append(size) or own_pool.malloc(size))
     try:
-        with (
-            cupy.cuda.Device(cupy.cuda.runtime.getDeviceCount() - 1),
-            cupy.cuda.Stream(non_blocking=True),
-            allocator,
-        ):
+        with cupy.cuda.Device(cupy.cuda.runtime.getDeviceCount() - 1), cupy.cuda.Stream(non_blocking=True), allocator:
             counts = sparse_module(True).csr_matrix(adata.X) if resident else adata.X
             same_result(normalized(with_counts(adata, counts), chunk_size=40), expected)
     finally:
@@ -199,9 +188,7 @@ def test_emulator_catches_what_a_gpu_would_not_report(emulator, monkeypatch):
     for reverse in (0, 1):
         monkeypatch.setenv("EMULATED_REVERSE", str(reverse))
         orders.append(run(racy, np.int32(reverse + 1)))
-        assert (
-            run(racy.replace("; out", "; __syncthreads(); out"), np.int32(reverse + 1)) == [reverse + 1] * 64
-        )
+        assert run(racy.replace("; out", "; __syncthreads(); out"), np.int32(reverse + 1)) == [reverse + 1] * 64
     assert all(len(set(order)) == 2 for order in orders)
     for body, argument, message in [
         ("", 1, "int got"),

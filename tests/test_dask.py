@@ -16,7 +16,7 @@ from anndata.experimental import read_elem_lazy, read_lazy
 from support import close, dense, normalized, same_result, small_counts, with_counts
 
 import sct_gpu
-from sct_gpu.backends import on_device, sparse_module
+from sct_gpu.backends.arrays import on_device, sparse_module
 
 OPTIONS = {"fit_cells": 200}
 
@@ -50,8 +50,7 @@ def test_same_as_in_memory(adata, backend, options):
 
 
 @pytest.mark.parametrize(
-    ("convert", "chunks"),
-    [(np.asarray, (70, 90)), (sp.csc_matrix, (-1, 90)), (sp.csr_array, ((0, 299, 0, 1), -1))],
+    ("convert", "chunks"), [(np.asarray, (70, 90)), (sp.csc_matrix, (-1, 90)), (sp.csr_array, ((0, 299, 0, 1), -1))]
 )
 def test_any_blocks_and_a_second_call(adata, convert, chunks):
     result = normalized(normalized(with_counts(adata, blocks_of(adata, convert, chunks))), **OPTIONS)
@@ -114,7 +113,7 @@ def test_cluster_with_a_worker_killed_midway(adata, tmp_path):
         return block
 
     cluster = distributed.LocalCluster(
-        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=50
     )
     with cluster, distributed.Client(cluster), h5py.File(path) as file:
         counts = read_elem_lazy(file["X"], chunks=(40, 200))

@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from scipy.special import xlogy
 from support import close
 
 from sct_gpu.backends import select_backend
@@ -30,9 +31,7 @@ def kernels(request, backend, monkeypatch):
 
 def rows_of(matrix):
     matrix = matrix if sp.issparse(matrix) else sp.csr_matrix(matrix)
-    return Csr(
-        matrix.data.astype("f4"), matrix.indices.astype("i4"), matrix.indptr.astype("i8"), matrix.shape[1]
-    )
+    return Csr(matrix.data.astype("f4"), matrix.indices.astype("i4"), matrix.indptr.astype("i8"), matrix.shape[1])
 
 
 def to_scipy(kernels, counts):
@@ -44,9 +43,7 @@ class Case:
 
     def __init__(self, n_genes=150, tilted=False, deviance=False, seed=0):
         rng, n = np.random.default_rng(seed), 45
-        table = np.stack([rng.lognormal(-1, 2, (2, n_genes)), rng.lognormal(-1, 1, (2, n_genes))], -1).astype(
-            "f4"
-        )
+        table = np.stack([rng.lognormal(-1, 2, (2, n_genes)), rng.lognormal(-1, 1, (2, n_genes))], -1).astype("f4")
         table[:, ::5, 1] = 0
         tilt = rng.normal(0, 0.4, (2, n_genes * tilted)).astype("f4")
         self.genes = Genes(table, tilt, np.array([0.04, 0.16], "f4"), deviance)
@@ -63,9 +60,7 @@ class Case:
         if self.genes.deviance:
             return plain.deviance(y, self.mu * factor, self.a)
         floors = self.genes.floor[self.cells.sample].astype("f8")
-        return np.array(
-            [plain.pearson(*row) for row in zip(y, self.mu * factor, self.a, floors, strict=True)]
-        )
+        return np.array([plain.pearson(*row) for row in zip(y, self.mu * factor, self.a, floors, strict=True)])
 
 
 VARIANTS = pytest.mark.parametrize("variant", [{}, {"tilted": True}, {"deviance": True}], ids=str)
@@ -77,11 +72,7 @@ def test_scan_totals_and_row_sums(kernels):
     totals, flaws = kernels.scan(counts)
     assert not flaws
     close(totals, y.sum(axis=1), 0)
-    close(
-        kernels.row_sums(counts, kernels.upload(weights)),
-        np.column_stack([y @ weights, (y > 0) @ weights]),
-        1e-12,
-    )
+    close(kernels.row_sums(counts, kernels.upload(weights)), np.column_stack([y @ weights, (y > 0) @ weights]), 1e-12)
 
 
 @pytest.mark.parametrize("place", [0, 31, 32, 149])
@@ -102,9 +93,7 @@ def test_scan_finds_each_flaw_anywhere_in_a_row(kernels, place):
 
 def test_sort_rows(kernels):
     rng = np.random.default_rng(0)
-    messy = sp.csr_matrix(
-        (rng.integers(1, 9, 300), rng.integers(0, 130, 300), [0, 0, 1, 200, 200, 300, 300]), (6, 130)
-    )
+    messy = sp.csr_matrix((rng.integers(1, 9, 300), rng.integers(0, 130, 300), [0, 0, 1, 200, 200, 300, 300]), (6, 130))
     found = to_scipy(kernels, kernels.sort_rows(uploaded(kernels, rows_of(messy))))
     assert found.has_canonical_format
     close(found, messy.toarray(), 0)
@@ -115,14 +104,46 @@ def test_histogram(kernels, width):
     case = Case()
     table = kernels.xp.zeros((2, width, 150), np.int32)
     keys = kernels.add_histogram(uploaded(kernels, rows_of(case.y)), kernels.upload(case.cells.sample), table)
-    expected = [
-        [(case.y[case.cells.sample == s] == v).sum(axis=0) * (v > 0) for v in range(width)] for s in (0, 1)
-    ]
+    expected = [[(case.y[case.cells.sample == s] == v).sum(axis=0) * (v > 0) for v in range(width)] for s in (0, 1)]
     close(table, expected, 0)
     cell, gene = np.nonzero(case.y >= width)
     large = (case.cells.sample[cell] * 150 + gene) << 32 | case.y[cell, gene].astype("f4").view("i4")
     assert len(large) > 10
     assert sorted(kernels.download(keys)) == sorted(large)
+
+
+@pytest.mark.parametrize("binomial", [False, True])
+def test_gene_sums(kernels, binomial):
+    case = Case()
+    case.y[6] = 40 * (np.arange(150) == 9)
+    n = np.maximum(case.y.sum(axis=1, keepdims=True), 1)
+    share, sums = case.y / n, kernels.xp.zeros((2, 150, 3))
+    per_row = kernels.upload(case.cells.sample), kernels.upload(1 / n.ravel())
+    kernels.add_gene_sums(uploaded(kernels, rows_of(case.y)), *per_row, binomial, sums)
+    second = xlogy(case.y, share) + xlogy(n - case.y, 1 - share) if binomial else share**2
+    close(sums, [np.stack([share, second, share > 0], -1)[case.cells.sample == s].sum(axis=0) for s in (0, 1)], 1e-9)
+
+
+def test_log_scaled(kernels):
+    y, scale = Case().y * np.resize([1, 1, 0.3], 150), np.linspace(0.1, 9, 45)
+    found = kernels.log_scaled(uploaded(kernels, rows_of(y)), kernels.upload(scale))
+    close(found, np.log1p(y * scale[:, None])[y > 0], 1e-6)
+
+
+def test_thinned(kernels):
+    def mix(state):
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+        return state
+
+    y, chance, golden = Case().y, np.linspace(0, 1, 45), np.uint64(0x9E3779B97F4A7C15)
+    keys = np.random.PCG64(0).random_raw(45)
+    starts = mix(keys[:, None] + golden * np.arange(150, dtype="u8"))
+    expected = [
+        (mix(starts[c, g] + golden * np.arange(1, y[c, g] + 1, dtype="u8")) / 2.0**64 < chance[c]).sum()
+        for c, g in np.argwhere(y)
+    ]
+    close(kernels.thinned(uploaded(kernels, rows_of(y)), kernels.upload(keys), kernels.upload(chance)), expected, 0)
 
 
 @pytest.mark.parametrize("order", [32, 64])
@@ -213,16 +234,12 @@ def test_residual_sums(kernels, variant):
 
 
 @VARIANTS
-@pytest.mark.parametrize(
-    ("n_genes", "width", "scaled"), [(150, 1, False), (150, 70, True), (4500, 4200, False)]
-)
+@pytest.mark.parametrize(("n_genes", "width", "scaled"), [(150, 1, False), (150, 70, True), (4500, 4200, False)])
 def test_dense_residuals(kernels, variant, n_genes, width, scaled):
     case, rng = Case(n_genes, **variant), np.random.default_rng(2)
     chosen, of_gene = rng.permutation(n_genes)[:width], np.full(n_genes, width, "i4")
     of_gene[chosen] = np.arange(width)
-    centre, gain, effects = (
-        rng.normal(size=shape).astype("f4") for shape in [(2, width), (2, width), (2, 2, width)]
-    )
+    centre, gain, effects = (rng.normal(size=shape).astype("f4") for shape in [(2, width), (2, width), (2, 2, width)])
     genes = case.genes._replace(
         table=case.genes.table[:, chosen], tilt=case.genes.tilt[:, chosen[: case.genes.tilt.size]]
     )
@@ -232,9 +249,7 @@ def test_dense_residuals(kernels, variant, n_genes, width, scaled):
     kernels.dense_residuals(*(uploaded(kernels, part) for part in parts), scaled, out)
     s = case.cells.sample
     expected = case.z(case.y, factor)[:, chosen].clip(-2.5, 2.5) - centre[s]
-    expected = (
-        (expected - np.einsum("ct,ctg->cg", case.cells.covariates, effects[s])) * gain[s] * (s >= 0)[:, None]
-    )
+    expected = (expected - np.einsum("ct,ctg->cg", case.cells.covariates, effects[s])) * gain[s] * (s >= 0)[:, None]
     close(out, expected, 3e-5)
 
 
@@ -257,21 +272,14 @@ def check_corrected(kernels, case):
 def test_corrected_counts(kernels, tilted):
     case = Case(400, tilted)
     case.genes.table[:, 7] = 1e4, 0
-    case.mu0[:, 7], case.a[:, 7], case.y[:, 7], case.mu[:, 7] = (
-        1e4,
-        0,
-        0,
-        1e4 * case.mu[:, 7] / case.mu0[:, 7],
-    )
+    case.mu0[:, 7], case.a[:, 7], case.y[:, 7], case.mu[:, 7] = (1e4, 0, 0, 1e4 * case.mu[:, 7] / case.mu0[:, 7])
     found = check_corrected(kernels, case)
     assert ((case.y == 0) & (found > 1024)).any()
     assert ((case.y == 0) & (found > 0)).sum(axis=1).max() > 32
     assert ((case.y > 0) & (found == 0)).any()
 
 
-@settings(
-    derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
+@settings(derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(n_genes=st.integers(1, 300), seed=st.integers(0, 1000), kept=st.sampled_from([0, 0.1, 1]))
 def test_corrected_counts_merge_any_two_patterns(backend, n_genes, seed, kept):
     case = Case(n_genes, seed=seed)

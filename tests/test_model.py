@@ -146,8 +146,7 @@ def test_batch_key_chooses_genes_per_batch_with_one_model(adata, backend):
     genes = sct_gpu.SCTModel.from_anndata(single).genes
     z = plain.residuals(counts_of(adata), genes)
     variances = [
-        plain.ranking_variance(z[adata.obs["kind"] == k]) * genes["eligible"].to_numpy()
-        for k in ("k0", "k1", "k2")
+        plain.ranking_variance(z[adata.obs["kind"] == k]) * genes["eligible"].to_numpy() for k in ("k0", "k1", "k2")
     ]
     best, votes = combined_order(variances, 60)
     close(result.var["highly_variable_rank"].iloc[best], np.arange(60), 0)
@@ -156,9 +155,7 @@ def test_batch_key_chooses_genes_per_batch_with_one_model(adata, backend):
     close(result.X, single.X, 1e-6)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"flavor": "v1"}, {"vars_to_regress": "score", "scale": True}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"flavor": "v1"}, {"vars_to_regress": "score", "scale": True}], ids=str)
 @pytest.mark.parametrize("n_samples", [2, 5])
 def test_split_by_is_a_fit_per_sample(backend, options, n_samples):
     adata = small_counts(900, 120)
@@ -167,9 +164,7 @@ def test_split_by_is_a_fit_per_sample(backend, options, n_samples):
     result = normalized(adata, split_by="part", corrected="counts", **options)
     parts = [adata[part::n_samples].copy() for part in range(n_samples)]
     models = [sct_gpu.fit(part, clip=np.sqrt(900 / 30), **options) for part in parts]
-    best, _ = combined_order(
-        [(m.genes["residual_variance"] * m.genes["eligible"]).to_numpy() for m in models], 60
-    )
+    best, _ = combined_order([(m.genes["residual_variance"] * m.genes["eligible"]).to_numpy() for m in models], 60)
     close(result.var["highly_variable_rank"].iloc[best], np.arange(60), 0)
     target = min(model.target_depth for model in models)
     for i, (part, model) in enumerate(zip(parts, models, strict=True)):

@@ -12,9 +12,7 @@ from sct_gpu.model import covariance
 def assert_is_pca_of(adata, residuals, n_comps):
     expected = PCA(n_comps, svd_solver="full").fit(residuals := dense(residuals).astype(float))
     np.testing.assert_allclose(adata.uns["pca"]["variance"], expected.explained_variance_, rtol=1e-4)
-    np.testing.assert_allclose(
-        adata.uns["pca"]["variance_ratio"], expected.explained_variance_ratio_, rtol=1e-4
-    )
+    np.testing.assert_allclose(adata.uns["pca"]["variance_ratio"], expected.explained_variance_ratio_, rtol=1e-4)
     assert adata.obsm["X_pca"].dtype == np.float32
     close(dense(adata.obsm["X_pca"])[:, :2], expected.transform(residuals)[:, :2], 1e-3)
     return expected.components_.T

@@ -47,10 +47,8 @@ def check_both_columns(adata, reference, options, backend):
 
 @pytest.mark.parametrize("case", SIMULATED)
 def test_simulated(case, backend):
-    stored = np.load(Path(__file__).parent / "fixtures" / "seurat.npz")
-    obs = pd.DataFrame({"score": stored["score"], "sample": pd.Categorical(stored["sample"])}).rename(
-        index=str
-    )
+    stored = np.load(Path(__file__).parent / "fixtures" / "from_r.npz")
+    obs = pd.DataFrame({"score": stored["score"], "sample": pd.Categorical(stored["sample"])}).rename(index=str)
     reference = {key.split(".")[1]: stored[key] for key in stored if key.startswith(f"{case}.")}
     adata = ad.AnnData(sp.csr_matrix(stored["counts"]), obs)
     check_both_columns(adata, reference, SIMULATED[case] | {"n_top_genes": 100}, backend)

@@ -47,30 +47,19 @@ def full(adata):
 @pytest.mark.parametrize("source", ["in.h5ad", "in.zarr"])
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"layer": "umi", "split_by": "sample", "corrected": "counts"},
-        {"corrected": None, "store_residuals": False},
-    ],
+    [{}, {"layer": "umi", "split_by": "sample", "corrected": "counts"}, {"corrected": None, "store_residuals": False}],
     ids=lambda options: "-".join(options),
 )
 def test_same_as_in_memory_with_all_else_kept(full, backend, tmp_path, source, target, options, monkeypatch):
     monkeypatch.setattr("sct_gpu.io.file_sinks.STORED_CHUNK_BYTES", 20_000)
     options = options | {"n_top_genes": 60, "chunk_size": 70, "backend": backend}
-    summary = sct_gpu.normalize_file(
-        formats.write(full, tmp_path / source), tmp_path / target, n_comps=2, **options
-    )
+    summary = sct_gpu.normalize_file(formats.write(full, tmp_path / source), tmp_path / target, n_comps=2, **options)
     result, expected = read(tmp_path / target), normalized(full, **options)
     sct_gpu.pp.pca(expected, n_comps=2, chunk_size=70, backend=backend)
     same_contents(result, expected, ignore={"obs/note"})
     assert result.obs["note"].equals(full.obs["note"])
     close(result.raw.X, full.raw.X, 0)
-    assert (summary.n_cells, summary.n_genes, summary.n_variable_genes, summary.backend) == (
-        300,
-        200,
-        60,
-        backend,
-    )
+    assert (summary.n_cells, summary.n_genes, summary.n_variable_genes, summary.backend) == (300, 200, 60, backend)
     assert {path.name for path in tmp_path.iterdir()} == {source, target}
 
 

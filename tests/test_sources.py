@@ -65,11 +65,7 @@ def test_layer_and_raw(adata, tmp_path, layer):
 
 @pytest.mark.parametrize("output", ["out.h5ad", "out.zarr"])
 def test_each_compressed_chunk_is_unpacked_once(adata, tmp_path, monkeypatch, output):
-    path, unpacked, decompress = (
-        formats.write(adata, tmp_path / "in.h5ad", compression="gzip"),
-        [],
-        zlib.decompress,
-    )
+    path, unpacked, decompress = (formats.write(adata, tmp_path / "in.h5ad", compression="gzip"), [], zlib.decompress)
     monkeypatch.setattr(
         zlib, "decompress", lambda *given, **options: unpacked.append(1) or decompress(*given, **options)
     )
@@ -192,9 +188,7 @@ def test_inputs_that_cannot_be_joined(adata, tmp_path):
 
 @pytest.mark.parametrize("kind", ["h5ad", "zarr", "h5 v3", "mtx v2", "mtx v3", "tsv.gz", "other"])
 def test_truncated_or_wrong_files(adata, tmp_path, kind):
-    path = (
-        WRITERS[kind](adata, tmp_path) if kind in WRITERS else formats.write(adata, tmp_path / f"in.{kind}")
-    )
+    path = WRITERS[kind](adata, tmp_path) if kind in WRITERS else formats.write(adata, tmp_path / f"in.{kind}")
     victim = max((p for p in (path, *path.rglob("*")) if p.is_file()), key=lambda p: p.stat().st_size)
     victim.write_bytes(b"<html>" if kind == "other" else victim.read_bytes()[: victim.stat().st_size // 2])
     with pytest.raises(ValueError, match=f"^{path}[^\n]*cannot be read[^\n]*$"):
@@ -221,9 +215,7 @@ def test_absurd_headers(adata, tmp_path):
             sct_gpu.fit(path)
     folder = formats.matrix_market(adata, tmp_path / "in", 2)
     for size in ("200 300 99999999999", "200 999999999 1", "200 99999999999999 1"):
-        (folder / "matrix.mtx").write_text(
-            f"%%MatrixMarket matrix coordinate integer general\n{size}\n1 1 1\n"
-        )
+        (folder / "matrix.mtx").write_text(f"%%MatrixMarket matrix coordinate integer general\n{size}\n1 1 1\n")
         with pytest.raises(ValueError, match=r"matrix\.mtx.* (claims|has 300 barcodes)"):
             sct_gpu.fit(folder)
 
@@ -260,7 +252,4 @@ def test_real_files_against_scanpys_readers(shared, tmp_path, name):
         )
         result = ad.read_h5ad(tmp_path / "out.h5ad")
     same_result(result, expected)
-    assert (list(result.var_names), list(result.obs_names)) == (
-        list(expected.var_names),
-        list(expected.obs_names),
-    )
+    assert (list(result.var_names), list(result.obs_names)) == (list(expected.var_names), list(expected.obs_names))

@@ -16,12 +16,7 @@ FITS = [
     {},
     {"flavor": "v1", "residual_type": "deviance", "fit_cells": None, "fit_genes": np.arange(150)},
     {"split_by": "sample", "vars_to_regress": ["score", "kind"], "scale": True},
-    {
-        "batch_key": "kind",
-        "vars_to_regress": "score",
-        "regress_with": "negbinom",
-        "mask_var": np.arange(200) > 5,
-    },
+    {"batch_key": "kind", "vars_to_regress": "score", "regress_with": "negbinom", "mask_var": np.arange(200) > 5},
 ]
 
 
@@ -92,10 +87,7 @@ def test_refusals(adata):
     for call, message in [
         (lambda: model.residuals(adata.X), "pass obs="),
         (lambda: model.residuals(adata.X, obs=adata.obs[:5]), "obs has 5 rows"),
-        (
-            lambda: model.residuals(adata.X, obs=adata.obs.assign(sample="c")),
-            "'c', which the model has not seen",
-        ),
+        (lambda: model.residuals(adata.X, obs=adata.obs.assign(sample="c")), "'c', which the model has not seen"),
         (lambda: model.residuals(adata.X[:, :5]), "200 genes and the counts have 5"),
         (lambda: model.residuals(adata, genes=["nope"]), "no gene named 'nope'"),
         (lambda: model.residuals(adata, genes=[1, 1]), "more than once"),

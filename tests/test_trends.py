@@ -15,9 +15,7 @@ quick = settings(derandomize=True, max_examples=40, deadline=None, database=None
 
 def test_uniforms_and_cell_draw_are_rs():
     stream = draw.uniforms(42)
-    close(
-        [next(stream) for _ in range(3)], [0.9148060435, 0.9370754133, 0.2861395348], 1e-9
-    )  # set.seed(42); runif(3)
+    close([next(stream) for _ in range(3)], [0.9148060435, 0.9370754133, 0.2861395348], 1e-9)  # set.seed(42); runif(3)
     assert list(draw.draw_cells(draw.uniforms(42), 100_000, 3) + 1) == [61413, 54425, 99556]  # sample(1e5, 3)
 
 
@@ -27,9 +25,7 @@ def test_weighted_draw(n, seed):
     weights, stream = np.random.default_rng(seed).lognormal(0, 3, n), draw.uniforms(seed)
     left, expected = list(np.argsort(-weights)), []
     for _ in range(n - 1):
-        expected.append(
-            left.pop(np.searchsorted(np.cumsum(weights[left]), next(stream) * weights[left].sum()))
-        )
+        expected.append(left.pop(np.searchsorted(np.cumsum(weights[left]), next(stream) * weights[left].sum())))
     assert list(draw.draw_weighted(draw.uniforms(seed), weights, n - 1)) == expected
 
 
@@ -52,9 +48,7 @@ def test_kernel_regression(n, sd, seed):
         (u <= 4).any(axis=1, keepdims=True), np.exp(-(u**2) / 2) * (u <= 4), u == u.min(axis=1, keepdims=True)
     )
     close(
-        kernel_regression(x, values, weights, sd, at),
-        (kernel * weights) @ values / (kernel @ weights)[:, None],
-        1e-7,
+        kernel_regression(x, values, weights, sd, at), (kernel * weights) @ values / (kernel @ weights)[:, None], 1e-7
     )
 
 

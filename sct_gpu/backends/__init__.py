@@ -1,40 +1,12 @@
 """The kernels, once for CUDA and once for the CPU. Nothing else imports CuPy or Numba."""
 
-import sys
-from types import ModuleType
-from typing import Any, Literal
-
-import numpy as np
+from typing import Literal
 
 from sct_gpu.backends.cuda.detect import GpuUnavailableError, why_no_gpu
 from sct_gpu.backends.protocol import Backend
 from sct_gpu.backends.threads import count_threads
 
 BackendName = Literal["auto", "cuda", "cpu"]
-
-
-def on_device(matrix: Any) -> bool:
-    """Whether this is a CuPy array or sparse matrix. Does not import CuPy."""
-    cupy, sparse = sys.modules.get("cupy"), sys.modules.get("cupyx.scipy.sparse")
-    return bool((cupy and isinstance(matrix, cupy.ndarray)) or (sparse and sparse.issparse(matrix)))
-
-
-def array_module(device: bool) -> ModuleType:
-    return sys.modules["cupy"] if device else np
-
-
-def sparse_module(device: bool) -> ModuleType:
-    if device:
-        import cupyx.scipy.sparse
-
-        return cupyx.scipy.sparse
-    import scipy.sparse
-
-    return scipy.sparse
-
-
-def to_host(array: Any) -> Any:
-    return array.get() if on_device(array) else array
 
 
 def select_backend(name: str, n_jobs: int | None, device_id: int | None = None) -> Backend:

@@ -71,6 +71,13 @@ class Columns(NamedTuple):
     gain: Array  # float32, samples x columns
     effects: Array  # float32, samples x terms x columns
 
+    @classmethod
+    def plain(cls, of_gene: Host, genes: Genes, clip: float) -> "Columns":
+        """Only clipped."""
+        n_samples, width, _ = genes.table.shape
+        centre = np.zeros((n_samples, width), np.float32)
+        return cls(of_gene, genes, clip, centre, centre + 1, np.empty((n_samples, 0, width), np.float32))
+
 
 class ResidualSums(NamedTuple):
     """Sums over cells of residuals `r`, cut at the ranking clip, and `o`, cut at the output clip."""
@@ -145,9 +152,22 @@ class Backend(Protocol):
         Returns an int64 key for each other entry: `sample * n_genes + gene` above the float's 32 bits.
         """
 
-    def add_depth_moments(
-        self, counts: Csr, sample: Array, position: Array, slot: Array, moments: Array
-    ) -> None:
+    def add_gene_sums(self, counts: Csr, sample: Array, scale: Array, binomial: bool, sums: Array) -> None:
+        """With `v = count * scale[row]`, add to samples x genes x (v, v**2, cells that detect the gene).
+
+        With `binomial`, v is a share of the row's total n, and `n*v*ln(v) + n*(1-v)*ln(1-v)` replaces v**2.
+        """
+
+    def log_scaled(self, counts: Csr, scale: Array) -> Array:
+        """`log1p(count * scale[row])` for each entry."""
+
+    def thinned(self, counts: Csr, keys: Array, chance: Array) -> Array:
+        """Each entry's molecules that survive with `chance[row]`.
+
+        The outcome is a hash of `keys[row]` (uint64), the gene and the molecule: the same on any back end.
+        """
+
+    def add_depth_moments(self, counts: Csr, sample: Array, position: Array, slot: Array, moments: Array) -> None:
         """Add `count * T_k(position)` to `moments[sample, slot[sample, gene], k]`, T being Chebyshev's.
 
         Genes with slot -1 are skipped. The last slot sums `T_k(position)` over the cells.
@@ -168,13 +188,7 @@ class Backend(Protocol):
         """One sample's sums if all counts were zero. `weights` is (1 + terms) x depths, float64."""
 
     def add_residual_sums(
-        self,
-        counts: Csr,
-        cells: Cells,
-        genes: Genes,
-        ranking_clips: Array,
-        output_clip: float,
-        sums: ResidualSums,
+        self, counts: Csr, cells: Cells, genes: Genes, ranking_clips: Array, output_clip: float, sums: ResidualSums
     ) -> None:
         """Add what the stored entries change about `zero_residual_sums`."""
 

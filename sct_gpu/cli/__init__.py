@@ -9,9 +9,7 @@ from sct_gpu.cli.trials import check, demo
 
 
 @click.group(
-    cls=PlainErrors,
-    commands=[normalize, demo, check],
-    context_settings={"help_option_names": ["-h", "--help"]},
+    cls=PlainErrors, commands=[normalize, demo, check], context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(sct_gpu.__version__)
 def main() -> None:

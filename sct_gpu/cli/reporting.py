@@ -16,9 +16,7 @@ REFUSED, FAILED = 2, 1
 
 def _with_flags(message: object, command: click.Command | None) -> str:
     """One line, with each Python argument followed by its flag."""
-    flags = {
-        one.name: one.opts[-1] for one in (command.params if command else ()) if isinstance(one, click.Option)
-    }
+    flags = {one.name: one.opts[-1] for one in (command.params if command else ()) if isinstance(one, click.Option)}
     text = " ".join(str(message).split())
 
     def add_flag(found: re.Match[str]) -> str:
@@ -33,9 +31,7 @@ class PlainErrors(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         def say(kind: str, message: object) -> None:
-            click.echo(
-                f"{kind}: {_with_flags(message, self.commands.get(ctx.invoked_subcommand or ''))}", err=True
-            )
+            click.echo(f"{kind}: {_with_flags(message, self.commands.get(ctx.invoked_subcommand or ''))}", err=True)
 
         # Exiting by an exception removes a partial output.
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -43,23 +39,15 @@ class PlainErrors(click.Group):
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: say("Warning", message)  # type: ignore[assignment]
                 return super().invoke(ctx)
-        except (ValueError, GpuUnavailableError, OSError, MemoryError) as error:
+        except (ValueError, ImportError, GpuUnavailableError, OSError, MemoryError) as error:
             say("Error", error)
             ctx.exit(FAILED if isinstance(error, OSError | MemoryError) else REFUSED)
         finally:
             signal.signal(signal.SIGTERM, before)
 
 
-def echo_summary(
-    model: SCTModel, shape: tuple[int, int], n_variable: int, backend: str, seconds: float
-) -> None:
-    top = (
-        model.genes["highly_variable_rank"]
-        .nsmallest(min(10, int(model.genes["highly_variable"].sum())))
-        .index
-    )
+def echo_summary(model: SCTModel, shape: tuple[int, int], n_variable: int, backend: str, seconds: float) -> None:
+    top = model.genes["highly_variable_rank"].nsmallest(min(10, int(model.genes["highly_variable"].sum()))).index
     samples = f" in {len(model.samples):,} samples" if model.samples else ""
-    click.echo(
-        f"Normalized {shape[0]:,} cells{samples} x {shape[1]:,} genes on {backend} in {seconds:.1f} s."
-    )
+    click.echo(f"Normalized {shape[0]:,} cells{samples} x {shape[1]:,} genes on {backend} in {seconds:.1f} s.")
     click.echo(f"{n_variable:,} variable genes, led by {', '.join(top)}.")

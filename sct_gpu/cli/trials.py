@@ -22,17 +22,13 @@ MOST_DIFFERING_COUNTS = 1e-4  # a value within float32's error of a half may be 
 def demo(backend: BackendName) -> None:
     """Simulate a small data set, normalize it and print a summary."""
     adata = synthetic_counts(3000, 10_000)
-    click.echo(
-        f"Simulated {adata.obs['cell_type'].nunique()} cell types, with {adata.X.nnz:,} non-zero counts."
-    )
+    click.echo(f"Simulated {adata.obs['cell_type'].nunique()} cell types, with {adata.X.nnz:,} non-zero counts.")
     start = time.perf_counter()
     sctransform(adata, n_top_genes=1000, backend=backend)
     seconds, record = time.perf_counter() - start, adata.uns["sct"]
     echo_summary(SCTModel.from_anndata(adata), adata.shape, len(record["genes"]), record["backend"], seconds)
     pca(adata, n_comps=10, backend=backend)
-    click.echo(
-        f"10 principal components hold {adata.uns['pca']['variance_ratio'].sum():.0%} of their variance."
-    )
+    click.echo(f"10 principal components hold {adata.uns['pca']['variance_ratio'].sum():.0%} of their variance.")
 
 
 @click.command()

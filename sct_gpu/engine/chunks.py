@@ -4,10 +4,10 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from sct_gpu.backends import array_module, on_device
+from sct_gpu.backends.arrays import array_module, on_device
 from sct_gpu.backends.protocol import MAX_COUNT, Array, Backend, Csr, Flaw, Host
-from sct_gpu.settings import Settings
 from sct_gpu.io.sources import Rows, Source, refuse_damaged
+from sct_gpu.settings import Settings
 
 
 class Chunk(NamedTuple):
@@ -26,14 +26,8 @@ def _rounded(values: Array) -> Array:
 
 def _narrowed(stored: Csr, backend: Backend, rounding: bool) -> Csr:
     values, genes = _rounded(stored.values) if rounding else stored.values, stored.genes
-    if (
-        genes.dtype.itemsize > 4
-        and len(genes)
-        and not 0 <= int(genes.min()) <= int(genes.max()) < stored.n_genes
-    ):
-        genes = (
-            genes.clip(0, stored.n_genes) + (genes < 0) * stored.n_genes
-        )  # so that no cast wraps it into range
+    if genes.dtype.itemsize > 4 and len(genes) and not 0 <= int(genes.min()) <= int(genes.max()) < stored.n_genes:
+        genes = genes.clip(0, stored.n_genes) + (genes < 0) * stored.n_genes  # so that no cast wraps it into range
     with np.errstate(over="ignore"):
         arrays = values.astype(np.float32, copy=False), genes.astype(np.int32, copy=False), stored.offsets
     return Csr(*map(backend.upload, arrays), stored.n_genes)  # type: ignore[call-arg]
@@ -58,9 +52,7 @@ def load_chunk(
         _refuse_value(source, counts, cells + first_cell, flaws, backend)
 
     lent = source.lends_views and isinstance(wanted, slice)
-    own_bytes = sum(
-        new.nbytes for new, old in zip(counts[:2], stored, strict=False) if not (lent and new is old)
-    )
+    own_bytes = sum(new.nbytes for new, old in zip(counts[:2], stored, strict=False) if not (lent and new is old))
     return Chunk(counts, rows, totals, Flaw.FRACTIONAL in flaws, own_bytes)
 
 

@@ -11,7 +11,8 @@ import dask.array as da
 import numpy as np
 from dask.delayed import delayed
 
-from sct_gpu.backends import array_module, on_device, select_backend, sparse_module
+from sct_gpu.backends import select_backend
+from sct_gpu.backends.arrays import array_module, on_device, sparse_module
 from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.outputs import DenseOutput, Output
 from sct_gpu.engine.stream import LocalStream, S, Task
@@ -37,9 +38,7 @@ class _Opener:
     width: int
 
     def __call__(self, block: Any, first_cell: int, first_row: int, rows: Host | None) -> LocalStream:
-        stream = LocalStream(
-            memory_source(self.name, block), self.settings, self.width, first_cell, first_row
-        )
+        stream = LocalStream(memory_source(self.name, block), self.settings, self.width, first_cell, first_row)
         return stream if rows is None else stream.only(rows)
 
 
@@ -103,17 +102,12 @@ class DaskStream:
     def _lazy(self, output: Output) -> Any:
         device = on_device(self._meta)
         if isinstance(output, DenseOutput):
-            width, meta = output.width, array_module(device).empty((0, 0), output.dtype)
+            width, meta = output.width, array_module(device).empty((0, 0), np.float32)
         else:
             sparse, as_array = sparse_module(device), memory_source(self.name, self._meta).is_sparse_array
-            width, meta = (
-                self.shape[1],
-                (sparse.csr_array if as_array else sparse.csr_matrix)((0, 0), dtype="f4"),
-            )
+            width, meta = (self.shape[1], (sparse.csr_array if as_array else sparse.csr_matrix)((0, 0), dtype="f4"))
         blocks = zip(self._per_block(_output_block, output), self._parts, strict=True)
-        return da.concatenate(
-            [da.from_delayed(block, (part.n_rows, width), meta=meta) for block, part in blocks]
-        )
+        return da.concatenate([da.from_delayed(block, (part.n_rows, width), meta=meta) for block, part in blocks])
 
     def require_room(self, dense_row_bytes: int, n_sparse: int) -> None:
         """Lazy outputs take none."""

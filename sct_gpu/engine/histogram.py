@@ -45,9 +45,7 @@ class GeneCounts(NamedTuple):
         """Of the non-zero counts of the genes in a mask."""
         order = np.argsort(self.value, kind="stable")
         seen = np.cumsum((self.cells * among[self.gene])[order])
-        return float(
-            self.value[order[np.searchsorted(seen, [(seen[-1] + 1) // 2, seen[-1] // 2 + 1])]].mean()
-        )
+        return float(self.value[order[np.searchsorted(seen, [(seen[-1] + 1) // 2, seen[-1] // 2 + 1])]].mean())
 
 
 @dataclass
@@ -89,9 +87,7 @@ def _merge(first: tuple[Host, Host], second: tuple[Host, Host]) -> tuple[Host, H
     return keys[order[starts]], np.add.reduceat(np.concatenate([first[1], second[1]])[order], starts)
 
 
-def _summarize(
-    sample: Host, shape: tuple[int, int, int], backend: Backend, chunks: Iterable[Chunk]
-) -> Summary:
+def _summarize(sample: Host, shape: tuple[int, int, int], backend: Backend, chunks: Iterable[Chunk]) -> Summary:
     xp = backend.xp
     table, totals = xp.zeros(shape, np.int32), []
     tail: tuple[Host, Host] = np.empty(0, np.int64), np.empty(0, np.int64)
@@ -111,9 +107,7 @@ def _summarize(
     return Summary(totals, backend.download(table), *merged())
 
 
-def summarize(
-    stream: Stream, sample: Host | None = None, n_samples: int = 1, label: str = "summaries"
-) -> Summary:
+def summarize(stream: Stream, sample: Host | None = None, n_samples: int = 1, label: str = "summaries") -> Summary:
     """One pass for each cell's total and each sample's histograms."""
     sample = np.zeros(stream.shape[0], np.int32) if sample is None else sample
     shape = n_samples, 32 if n_samples <= 4 else 8, stream.shape[1]

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import TypeAlias
 
 from sct_gpu.backends.protocol import Array, Backend, Csr
 from sct_gpu.engine.chunks import Chunk
@@ -14,8 +12,7 @@ from sct_gpu.engine.chunks import Chunk
 class DenseOutput:
     prepare: Callable[[Backend], Callable[[Chunk, Array], None]]
     """Moves what is needed to the back end, and returns the function that fills a chunk's rows."""
-    width: int
-    dtype: Any = np.float32
+    width: int  # of float32 columns
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from sct_gpu.backends import select_backend
 from sct_gpu.backends.protocol import Backend, Host
 from sct_gpu.engine.chunks import Chunk, load_chunk
 from sct_gpu.engine.outputs import DenseOutput, Output
-from sct_gpu.progress import progress_bar
-from sct_gpu.settings import Settings
 from sct_gpu.io.sinks import DenseInMemory, SparseInMemory, Turn
 from sct_gpu.io.sources import Rows, Source, running_total
 from sct_gpu.messages import stage
+from sct_gpu.progress import progress_bar
+from sct_gpu.settings import Settings
 
 S = TypeVar("S")
 Task = Callable[[Backend, Iterable[Chunk]], S]
@@ -107,10 +107,7 @@ class LocalStream:
             return self
         pieces: list[Rows] = []
         for piece, start, some in zip(
-            self._pieces,
-            self._starts,
-            np.split(rows, np.searchsorted(rows, self._starts[1:-1])),
-            strict=False,
+            self._pieces, self._starts, np.split(rows, np.searchsorted(rows, self._starts[1:-1])), strict=False
         ):
             if len(some):
                 pieces.append(some - start + piece.start if isinstance(piece, slice) else piece[some - start])
@@ -123,18 +120,14 @@ class LocalStream:
             return self._kept[index]
         rows = slice(self._starts[index], self._starts[index + 1])
         rows = slice(rows.start + self._first_row, rows.stop + self._first_row)
-        chunk = load_chunk(
-            self._source, self._pieces[index], rows, self._first_cell, self.backend, self._settings
-        )
+        chunk = load_chunk(self._source, self._pieces[index], rows, self._first_cell, self.backend, self._settings)
         with self._lock:
             if chunk.own_bytes <= self._spare_bytes:
                 self._spare_bytes -= chunk.own_bytes
                 self._kept[index] = chunk
         return chunk
 
-    def _run(
-        self, label: str, n_workers: int, work: Callable[[int, Callable[..., Iterator[int]]], S]
-    ) -> list[S]:
+    def _run(self, label: str, n_workers: int, work: Callable[[int, Callable[..., Iterator[int]]], S]) -> list[S]:
         """`work` gets a wrapper for its chunk indices, which shows progress and ends once any worker fails."""
         failed = threading.Event()
         with stage(label), progress_bar(label, self.shape[0], self._settings.progress) as advance:
@@ -194,7 +187,7 @@ class LocalStream:
 
     def collect(self, label: str, outputs: Sequence[Output]) -> list[Any]:
         self.require_room(
-            sum(np.dtype(o.dtype).itemsize * o.width for o in outputs if isinstance(o, DenseOutput)),
+            sum(4 * o.width for o in outputs if isinstance(o, DenseOutput)),
             sum(not isinstance(o, DenseOutput) for o in outputs),
         )
         with self.backend.active():
@@ -205,7 +198,7 @@ class LocalStream:
     def _memory_sink(self, output: Output) -> DenseInMemory | SparseInMemory:
         n_rows, n_genes = self.shape
         if isinstance(output, DenseOutput):
-            return DenseInMemory((n_rows, output.width), self._on_device, output.dtype)
+            return DenseInMemory((n_rows, output.width), self._on_device)
         if self.n_entries is None:
             self.n_entries = self.sum("counting", lambda _, chunks: sum(len(c.counts.values) for c in chunks))
         capacity = min(self.n_entries + n_rows * output.most_added_per_row, n_rows * n_genes)

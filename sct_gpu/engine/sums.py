@@ -1,8 +1,8 @@
 """The passes whose sums are plain arrays."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -14,9 +14,9 @@ Arrays = TypeVar("Arrays", bound=tuple[Any, ...])
 
 
 class Sums:
-    """Several arrays that add one by one."""
+    """Several values that add one by one. Lists of per-cell parts are thereby joined."""
 
-    def __init__(self, arrays: Iterable[Host]) -> None:
+    def __init__(self, arrays: Iterable[Any]) -> None:
         self.arrays = list(arrays)
 
     def __add__(self, other: Self) -> "Sums":
@@ -50,13 +50,59 @@ def row_totals(stream: Stream, weights: Host | None = None) -> Host:
     return np.concatenate([np.empty(0), *stream.sum("depths", partial(_row_sums, weights))])
 
 
-def _depth_moments(
+class GeneSums(NamedTuple):
+    """Samples x genes, of `v = count * scale`; see `Backend.add_gene_sums`."""
+
+    linear: Host
+    squared: Host
+    detected: Host
+    totals: Host  # per cell, of the counts
+    by_set: Host  # cells x gene sets x (counts, detected genes)
+    fractional: bool
+
+
+def _gene_sums(
     sample: Host,
-    position: Host,
-    slot: Host,
-    shape: tuple[int, ...],
+    scale: Host,
+    shape: tuple[int, int, int],
+    binomial: bool,
+    gene_sets: Sequence[Host],
     backend: Backend,
     chunks: Iterable[Chunk],
+) -> Sums:
+    sums, weights = backend.xp.zeros(shape), [backend.upload(members.astype(np.float64)) for members in gene_sets]
+    totals, by_set, n_fractional = [], [], 0
+    for chunk in chunks:
+        per_row = backend.upload(sample[chunk.rows]), backend.upload(scale[chunk.rows])
+        backend.add_gene_sums(chunk.counts, *per_row, binomial, sums)
+        totals.append(backend.download(chunk.totals))
+        by_set.append(np.empty((chunk.counts.n_rows, len(weights), 2)))
+        for index, members in enumerate(weights):
+            by_set[-1][:, index] = backend.download(backend.row_sums(chunk.counts, members))
+        n_fractional += chunk.fractional
+    return Sums([backend.download(sums), totals, by_set, n_fractional])
+
+
+def gene_sums(
+    stream: Stream,
+    sample: Host | None = None,
+    scale: Host | None = None,
+    *,
+    binomial: bool = False,
+    gene_sets: Sequence[Host] = (),
+) -> GeneSums:
+    """One pass for plain sums, which unlike histograms also serve fractional counts."""
+    n_cells, n_genes = stream.shape
+    sample = np.zeros(n_cells, np.int32) if sample is None else sample
+    shape = int(sample.max(initial=0)) + 1, n_genes, 3
+    task = partial(_gene_sums, sample, np.ones(n_cells) if scale is None else scale, shape, binomial, gene_sets)
+    sums, totals, by_set, n_fractional = stream.sum("gene sums", task, 8 * int(np.prod(shape))).arrays
+    linear, squared, detected = sums.transpose(2, 0, 1)
+    return GeneSums(linear, squared, detected, np.concatenate(totals), np.concatenate(by_set), bool(n_fractional))
+
+
+def _depth_moments(
+    sample: Host, position: Host, slot: Host, shape: tuple[int, ...], backend: Backend, chunks: Iterable[Chunk]
 ) -> Host:
     moments, slots = backend.xp.zeros(shape), backend.upload(slot)
     for chunk in chunks:
@@ -72,20 +118,13 @@ def depth_moments(stream: Stream, sample: Host, position: Host, slot: Host, orde
 
 
 def _stored_residual_sums(
-    cells: Cells,
-    genes: Genes,
-    ranking_clips: Host,
-    output_clip: float,
-    backend: Backend,
-    chunks: Iterable[Chunk],
+    cells: Cells, genes: Genes, ranking_clips: Host, output_clip: float, backend: Backend, chunks: Iterable[Chunk]
 ) -> Sums:
     widths = 2, 2, cells.covariates.shape[1]
     sums = ResidualSums(*(backend.xp.zeros((*genes.table.shape[:2], width)) for width in widths))
     genes, clips = uploaded(backend, genes), backend.upload(ranking_clips.astype(np.float32))
     for chunk in chunks:
-        backend.add_residual_sums(
-            chunk.counts, cells_of(chunk, cells, backend), genes, clips, output_clip, sums
-        )
+        backend.add_residual_sums(chunk.counts, cells_of(chunk, cells, backend), genes, clips, output_clip, sums)
     return Sums(map(backend.download, sums))
 
 

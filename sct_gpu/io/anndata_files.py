@@ -39,6 +39,4 @@ def read_anndata(path: Path, root: Any) -> Dataset:
         raw = Raw(_matrix(path, root, "raw/X"), read_elem(root["raw/var"]), _members(path, root, "raw/varm"))
     obs, var = read_elem(root["obs"]), read_elem(root["var"])
     uns: Any = read_elem(root["uns"]) if "uns" in root else {}
-    return Dataset(
-        _matrix(path, root, "X"), obs, var, uns, raw, **{key: _members(path, root, key) for key in MAPPINGS}
-    )
+    return Dataset(_matrix(path, root, "X"), obs, var, uns, raw, **{key: _members(path, root, key) for key in MAPPINGS})

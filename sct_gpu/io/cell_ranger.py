@@ -33,8 +33,7 @@ def _check_sizes(path: Path, shape: tuple[int, int], n_barcodes: int, n_genes: i
     check_header(str(path), shape, "f4")
     if shape != (n_barcodes, n_genes):
         refuse_damaged(
-            str(path),
-            f"it has {n_barcodes:,} barcodes and {n_genes:,} genes for {shape[0]:,} x {shape[1]:,} counts",
+            str(path), f"it has {n_barcodes:,} barcodes and {n_genes:,} genes for {shape[0]:,} x {shape[1]:,} counts"
         )
 
 
@@ -46,16 +45,12 @@ def _expression(path: Path, source: Source, barcodes: Any, var: pd.DataFrame, ge
         if not kept.any():
             raise ValueError(f"{path} has no gene expression, only {others}.")
         if not kept.all():
-            warn(
-                f"{path}: using gene expression only, and leaving out {(~kept).sum():,} features of type {others}."
-            )
+            warn(f"{path}: using gene expression only, and leaving out {(~kept).sum():,} features of type {others}.")
     if "genome" in var:
         kept &= (var["genome"] == _choose_genome(path, list(var["genome"][kept].unique()), genome)).to_numpy()
     elif genome is not None:
         raise ValueError(f"{path} does not say which genome a gene is from, so --genome does not apply.")
-    return Dataset(
-        keeping_genes(source, kept), pd.DataFrame(index=pd.Index(list(barcodes))), var[kept].copy()
-    )
+    return Dataset(keeping_genes(source, kept), pd.DataFrame(index=pd.Index(list(barcodes))), var[kept].copy())
 
 
 def is_cell_ranger(file: h5py.File) -> bool:
@@ -66,11 +61,7 @@ def read_h5(path: Path, file: h5py.File, genome: str | None) -> Dataset:
     """The file holds genes x cells by columns, which is cells x genes by rows."""
     if "matrix" in file:
         group, names = file["matrix"], "features/name"
-        columns = {
-            "gene_ids": "features/id",
-            "feature_types": "features/feature_type",
-            "genome": "features/genome",
-        }
+        columns = {"gene_ids": "features/id", "feature_types": "features/feature_type", "genome": "features/genome"}
     else:
         group, names = file[_choose_genome(path, list(file), genome)], "gene_names"
         columns, genome = {"gene_ids": "genes"}, None
@@ -81,9 +72,7 @@ def read_h5(path: Path, file: h5py.File, genome: str | None) -> Dataset:
     def text(key: str) -> list[str]:
         return list(group[key].asstr("utf-8")[:])
 
-    var = pd.DataFrame(
-        {name: text(key) for name, key in columns.items() if key in group}, pd.Index(text(names))
-    )
+    var = pd.DataFrame({name: text(key) for name, key in columns.items() if key in group}, pd.Index(text(names)))
     return _expression(path, source, text("barcodes"), var, genome)
 
 
@@ -104,9 +93,7 @@ def _beside(matrix: Path, *names: str) -> pd.DataFrame:
     for path in filter(Path.exists, options):
         with reading(str(path)):
             return pd.read_csv(path, sep="\t", header=None, dtype=str, na_filter=False)
-    raise ValueError(
-        f"{matrix} needs {' or '.join(path.name for path in options[::2])} beside it, gzipped or not."
-    )
+    raise ValueError(f"{matrix} needs {' or '.join(path.name for path in options[::2])} beside it, gzipped or not.")
 
 
 def read_matrix_market(path: Path, genome: str | None) -> Dataset:

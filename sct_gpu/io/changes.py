@@ -47,9 +47,7 @@ def apply_changes(adata: Annotated, changes: Changes) -> None:
 def editable(adata: AnnData, copy: bool = False) -> Iterator[AnnData]:
     """The object to change. A view becomes an object of its own, as in scanpy, but only on success."""
     if not isinstance(adata, AnnData):
-        raise ValueError(
-            f"Expected an AnnData, not a {type(adata).__name__}. sct_gpu.fit takes bare matrices."
-        )
+        raise ValueError(f"Expected an AnnData, not a {type(adata).__name__}. sct_gpu.fit takes bare matrices.")
     if adata.isbacked and adata.is_view and not copy:
         raise ValueError("A view of a backed AnnData cannot be changed. Load it with .to_memory().")
     if not (copy or adata.is_view):

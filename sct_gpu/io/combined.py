@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sct_gpu.backends.arrays import keeping_entries
 from sct_gpu.backends.protocol import Csr, Host
 from sct_gpu.io.sources import Rows, Source, refuse_damaged, running_total
 from sct_gpu.settings import Settings
@@ -20,25 +21,15 @@ class Regened(Source):
     def ready(self, settings: Settings) -> Source:
         other = copy.copy(self)
         other._inner = self._inner.ready(settings)
-        other.offsets, other.is_sparse, other.dtype = (
-            other._inner.offsets,
-            other._inner.is_sparse,
-            other._inner.dtype,
-        )
+        other.offsets, other.is_sparse, other.dtype = (other._inner.offsets, other._inner.is_sparse, other._inner.dtype)
         return other
 
     def read(self, rows: Rows) -> Csr:
         values, genes, offsets, n_genes = self._inner.read(rows)
         if len(genes) and not 0 <= genes.min() <= genes.max() < n_genes:
             refuse_damaged(self.name, f"a gene index is outside 0 to {n_genes - 1:,}")
-        genes = self._column.take(genes)
-        if len(dropped := np.flatnonzero(genes < 0)):
-            values, genes, offsets = (
-                values[genes >= 0],
-                genes[genes >= 0],
-                offsets - np.searchsorted(dropped, offsets),
-            )
-        return Csr(values, genes, offsets, self.shape[1])
+        moved = Csr(values, self._column.take(genes), offsets, self.shape[1])
+        return keeping_entries(moved, moved.genes >= 0) if self._column.min() < 0 else moved
 
 
 def with_genes_at(source: Source, column: Host, n_genes: int) -> Source:
@@ -87,14 +78,15 @@ class Stacked(Source):
             stop = start + part.shape[0]
             if isinstance(rows, slice):
                 if max(rows.start, start) < min(rows.stop, stop):
-                    blocks.append(
-                        part.read(slice(max(rows.start, start) - start, min(rows.stop, stop) - start))
-                    )
+                    blocks.append(part.read(slice(max(rows.start, start) - start, min(rows.stop, stop) - start)))
             elif len(own := rows[slice(*np.searchsorted(rows, [start, stop]))]):
                 blocks.append(part.read(own - start))
-        if len(blocks) == 1:
-            return blocks[0]
-        values, genes = (np.concatenate([block[field] for block in blocks]) for field in (0, 1))
-        return Csr(
-            values, genes, running_total(np.concatenate([np.diff(b.offsets) for b in blocks])), self.shape[1]
-        )
+        return concatenated(blocks)
+
+
+def concatenated(blocks: Sequence[Csr]) -> Csr:
+    if len(blocks) == 1:
+        return blocks[0]
+    values, genes = (np.concatenate([block[field] for block in blocks]) for field in (0, 1))
+    offsets = running_total(np.concatenate([np.diff(block.offsets) for block in blocks]))
+    return Csr(values, genes, offsets, blocks[0].n_genes)

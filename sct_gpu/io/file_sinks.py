@@ -17,9 +17,7 @@ STORED_CHUNK_BYTES = 4 << 20
 class ArrayWriter:
     """Rows are claimed in order and written in any. Zarr gets whole chunks, as it rewrites those it touches."""
 
-    def __init__(
-        self, group: Any, key: str, shape: tuple[int, ...] | None, dtype: Any, pack: bool = True
-    ) -> None:
+    def __init__(self, group: Any, key: str, shape: tuple[int, ...] | None, dtype: Any, pack: bool = True) -> None:
         """Without a shape, it is a vector that grows."""
         grows, shape = shape is None, shape or (0,)
         rows = STORED_CHUNK_BYTES // max(1, math.prod(shape[1:]) * np.dtype(dtype).itemsize)
@@ -70,16 +68,12 @@ def _zarr_codec(group: Any) -> Any:
 
 
 class DenseInFile:
-    def __init__(self, group: Any, key: str, shape: tuple[int, int], dtype: Any) -> None:
-        self._writer, self._width, self._dtype = (
-            ArrayWriter(group, key, shape, dtype, pack=False),
-            shape[1],
-            dtype,
-        )
+    def __init__(self, group: Any, key: str, shape: tuple[int, int]) -> None:
+        self._writer, self._width = ArrayWriter(group, key, shape, np.float32, pack=False), shape[1]
 
     @contextmanager
     def rows(self, backend: Backend, rows: slice, turn: Turn) -> Iterator[Array]:
-        block = np.empty((rows.stop - rows.start, self._width), self._dtype)
+        block = np.empty((rows.stop - rows.start, self._width), np.float32)
         with backend.writing_to(block) as out:
             yield out
         with turn:
@@ -94,9 +88,7 @@ class DenseInFile:
 class SparseInFile:
     def __init__(self, group: Any, key: str, shape: tuple[int, int], dtype: Any = np.float32) -> None:
         self._group, self._filled = group.create_group(key), 0
-        self._group.attrs.update(
-            {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": list(shape)}
-        )
+        self._group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": list(shape)})
         self._writers = (
             ArrayWriter(self._group, "data", None, dtype),
             ArrayWriter(self._group, "indices", None, np.int32),

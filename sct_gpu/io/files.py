@@ -38,9 +38,7 @@ class Files:
         For tables: "genes-by-cells" if each line is a gene, "cells-by-genes" if it is a cell.
     """
 
-    def __init__(
-        self, *paths: PathLike, genome: str | None = None, orientation: Orientation | None = None
-    ) -> None:
+    def __init__(self, *paths: PathLike, genome: str | None = None, orientation: Orientation | None = None) -> None:
         check_choice("orientation", orientation, (None, *get_args(Orientation)))
         self.paths, self.genome, self.orientation = [Path(path) for path in paths], genome, orientation
         if not paths or len({path.resolve() for path in self.paths}) < len(paths):

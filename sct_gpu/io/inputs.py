@@ -8,6 +8,8 @@ from typing import Any
 import pandas as pd
 from anndata import AnnData, Raw
 
+from sct_gpu.backends.protocol import Host
+from sct_gpu.io.combined import with_genes_at
 from sct_gpu.io.dataset import Dataset, source_of
 from sct_gpu.io.files import as_files
 from sct_gpu.io.record import RAW, Annotated, counts_layer, find_record
@@ -21,6 +23,10 @@ class Counts:
     obs: pd.DataFrame | None = None
     var: pd.DataFrame | None = None
     normalized: bool = False  # whether obs["sct_depth"], if it is there, describes these counts
+
+    @property
+    def gene_names(self) -> "pd.Index[str]":
+        return pd.RangeIndex(self.source.shape[1]).astype(str) if self.var is None else self.var.index
 
 
 def layer_names(adata: Annotated) -> list[str]:
@@ -48,19 +54,37 @@ def counts_in(adata: Annotated, layer: str | None) -> Counts:
         raise ValueError(f"There is no X. Name the counts with layer=. Layers: {available}.")
     source, var = source_of(name, matrix), table_of(var)
     if source.shape != (adata.n_obs, len(var)):
-        refuse_damaged(
-            source.name, f"its shape is {source.shape}, but obs and var say {(adata.n_obs, len(var))}"
-        )
+        refuse_damaged(source.name, f"its shape is {source.shape}, but obs and var say {(adata.n_obs, len(var))}")
     return Counts(source, table_of(adata.obs), var)
 
 
 def raw_counts(adata: Annotated, layer: str | None) -> Counts:
     """Without `layer`, a normalized object gives the counts that it was normalized from."""
-    if find_record(adata) is None or (
-        layer is not None and layer != adata.uns["sct"]["storage"]["counts_layer"]
-    ):
+    if find_record(adata) is None or (layer is not None and layer != adata.uns["sct"]["storage"]["counts_layer"]):
         return counts_in(adata, layer)
     return replace(counts_in(adata, counts_layer(adata)), normalized=True)
+
+
+def columns_in(var: pd.DataFrame, raw_var: pd.DataFrame) -> Host:
+    """The column of `var` for each gene of `raw`, or -1."""
+    repeated = (
+        var.index[var.index.duplicated()].union(raw_var.index[raw_var.index.duplicated()]).intersection(var.index)
+    )
+    if len(repeated):
+        raise ValueError(
+            f"raw has other genes than var, and several are named {some_of(repeated)}. Make the names unique."
+        )
+    return var.index.get_indexer(raw_var.index)
+
+
+def aligned_counts(adata: AnnData, layer: str | None) -> Counts:
+    """The raw counts of the genes in `var`, which `raw` may exceed."""
+    if not isinstance(adata, AnnData):
+        raise ValueError(f"Expected an AnnData, not a {type(adata).__name__}.")
+    counts, var = raw_counts(adata, layer), table_of(adata.var)
+    if counts.var is None or counts.var.index.equals(var.index):
+        return replace(counts, var=var)
+    return replace(counts, source=with_genes_at(counts.source, columns_in(var, counts.var), len(var)), var=var)
 
 
 @contextmanager

@@ -20,13 +20,9 @@ def _labels(paths: Sequence[Path]) -> list[str]:
     """The shortest of name, folder and path that tells the inputs apart."""
     names = [Path(path.resolve().name.removesuffix(".gz")) for path in paths]
     stems = [
-        p.resolve().name if p.is_dir() and p.suffix != ".zarr" else n.stem
-        for p, n in zip(paths, names, strict=True)
+        p.resolve().name if p.is_dir() and p.suffix != ".zarr" else n.stem for p, n in zip(paths, names, strict=True)
     ]
-    candidates = (
-        [stem.removesuffix("_matrix") for stem in stems],
-        [path.resolve().parent.name for path in paths],
-    )
+    candidates = ([stem.removesuffix("_matrix") for stem in stems], [path.resolve().parent.name for path in paths])
     return next((labels for labels in candidates if len(set(labels)) == len(paths)), list(map(str, paths)))
 
 
@@ -40,7 +36,7 @@ def _join_genes(tables: list[pd.DataFrame], labels: list[str]) -> tuple[pd.DataF
         for label, own in zip(labels, identifiers, strict=True):
             if own.has_duplicates:
                 raise ValueError(
-                    f"{label} has several genes named {some_of(own[own.duplicated()].unique())}, so it cannot be joined."
+                    f"{label} cannot be joined: several genes are named {some_of(own[own.duplicated()].unique())}."
                 )
         union = identifiers[0].append(identifiers[1:]).unique()
         columns = [union.get_indexer(own) for own in identifiers]
@@ -50,9 +46,7 @@ def _join_genes(tables: list[pd.DataFrame], labels: list[str]) -> tuple[pd.DataF
                 f"No gene is in all of {some_of(labels)}. Their identifiers differ, or a table is transposed."
             )
         if n_shared < len(union):
-            warn(
-                f"{len(union) - n_shared:,} of {len(union):,} genes are missing from some inputs, and count as zero there."
-            )
+            warn(f"{len(union) - n_shared:,} of {len(union):,} genes are missing from some inputs; they get zeros.")
     first = np.unique(np.concatenate(columns), return_index=True)[1]
     return _stack(tables).iloc[first].copy(), columns
 
@@ -64,9 +58,7 @@ def _stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
         column = stacked[name]
         if pd.api.types.infer_dtype(column) == "boolean":
             stacked[name] = column.astype("boolean")
-        elif column.isna().any() or any(
-            isinstance(t[name].dtype, pd.CategoricalDtype) for t in tables if name in t
-        ):
+        elif column.isna().any() or any(isinstance(t[name].dtype, pd.CategoricalDtype) for t in tables if name in t):
             stacked[name] = pd.Categorical(column.map(str, na_action="ignore"))
         else:
             stacked[name] = column.map(str)
@@ -76,9 +68,7 @@ def _stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
 def _stack_matrices(matrices: list[Any], columns: list[Any], n_genes: int, name: str) -> Stacked | None:
     if any(matrix is None for matrix in matrices):
         return None
-    parts = [
-        with_genes_at(source_of(name, m), own, n_genes) for m, own in zip(matrices, columns, strict=True)
-    ]
+    parts = [with_genes_at(source_of(name, m), own, n_genes) for m, own in zip(matrices, columns, strict=True)]
     return Stacked(name, parts)
 
 
@@ -94,36 +84,22 @@ def join(paths: Sequence[Path], parts: list[Dataset]) -> Dataset:
     labels = _labels(paths)
     for label, part in zip(labels, parts, strict=True):
         if SOURCE in part.obs:
-            raise ValueError(
-                f"{label} has a column obs[{SOURCE!r}], which joining would overwrite. Rename it."
-            )
-        if (
-            (record := find_record(part))
-            and record["storage"]["x_replaced"]
-            and (layer := counts_layer(part))
-        ):
+            raise ValueError(f"{label} has a column obs[{SOURCE!r}], which joining would overwrite. Rename it.")
+        if (record := find_record(part)) and record["storage"]["x_replaced"] and (layer := counts_layer(part)):
             part.X = part.layers.pop(layer)  # the record does not carry over, so X is the raw counts again
     var, columns = _join_genes([part.var for part in parts], labels)
     obs = _stack([part.obs for part in parts])
-    obs[SOURCE] = pd.Categorical.from_codes(
-        np.repeat(range(len(parts)), [p.n_obs for p in parts]), pd.Index(labels)
-    )
+    obs[SOURCE] = pd.Categorical.from_codes(np.repeat(range(len(parts)), [p.n_obs for p in parts]), pd.Index(labels))
     joined = Dataset(_stack_matrices([part.X for part in parts], columns, len(var), "The joined X"), obs, var)
 
     for key in parts[0].layers:
-        joined.layers[key] = _stack_matrices(
-            [p.layers.get(key) for p in parts], columns, len(var), f"Layer {key!r}"
-        )
+        joined.layers[key] = _stack_matrices([p.layers.get(key) for p in parts], columns, len(var), f"Layer {key!r}")
     for key in parts[0].obsm:
         joined.obsm[key] = _stack_embeddings([part.obsm.get(key) for part in parts])
-    joined.layers, joined.obsm = (
-        {k: v for k, v in m.items() if v is not None} for m in (joined.layers, joined.obsm)
-    )
+    joined.layers, joined.obsm = ({k: v for k, v in m.items() if v is not None} for m in (joined.layers, joined.obsm))
     if len(raws := [part.raw for part in parts if part.raw is not None]) == len(parts):
         raw_var, raw_columns = _join_genes([raw.var for raw in raws], labels)
-        joined.raw = Raw(
-            _stack_matrices([raw.X for raw in raws], raw_columns, len(raw_var), "raw"), raw_var, {}
-        )
+        joined.raw = Raw(_stack_matrices([raw.X for raw in raws], raw_columns, len(raw_var), "raw"), raw_var, {})
 
     lost = {
         f"{m}/{key}"

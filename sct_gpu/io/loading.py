@@ -1,5 +1,7 @@
 """Brings what was left on disk, on a device or in a Dask graph into host memory."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,12 +9,19 @@ import scipy.sparse
 from anndata import AnnData
 from anndata.io import read_elem
 
-from sct_gpu.backends import to_host
-from sct_gpu.io.dataset import MAPPINGS, Dataset, Stored
-from sct_gpu.io.sources import Source, running_total
+from sct_gpu.backends.arrays import to_host
+from sct_gpu.backends.protocol import Csr, Host
+from sct_gpu.io.combined import Picked, concatenated
+from sct_gpu.io.dataset import MAPPINGS, Dataset, Stored, source_of
+from sct_gpu.io.sources import Source
 from sct_gpu.io.stored_arrays import StoredArray, reading
 from sct_gpu.io.writing import row_blocks
 from sct_gpu.settings import Settings
+
+
+def stacked(blocks: Iterable[Csr]) -> Any:
+    values, genes, offsets, n_genes = concatenated(list(blocks))
+    return scipy.sparse.csr_matrix((values, genes, offsets), shape=(len(offsets) - 1, n_genes))
 
 
 def loaded(value: Any) -> Any:
@@ -20,10 +29,7 @@ def loaded(value: Any) -> Any:
         with reading(value.name):
             return read_elem(value.node)
     if isinstance(value, Source):
-        blocks = list(row_blocks(value, Settings(progress=False)))
-        values, genes = (np.concatenate([block[field] for block in blocks]) for field in (0, 1))
-        offsets = running_total(np.concatenate([np.diff(block.offsets) for block in blocks]))
-        return scipy.sparse.csr_matrix((values, genes, offsets), shape=value.shape)
+        return stacked(row_blocks(value, Settings(progress=False)))
     return value
 
 
@@ -31,12 +37,26 @@ def to_anndata(data: Dataset) -> AnnData:
     mappings = {name: {key: loaded(value) for key, value in getattr(data, name).items()} for name in MAPPINGS}
     raw = None
     if data.raw is not None:
-        raw = {
-            "X": loaded(data.raw.X),
-            "var": data.raw.var,
-            "varm": {k: loaded(v) for k, v in data.raw.varm.items()},
-        }
+        raw = {"X": loaded(data.raw.X), "var": data.raw.var, "varm": {k: loaded(v) for k, v in data.raw.varm.items()}}
     return AnnData(loaded(data.X), data.obs, data.var, data.uns, raw=raw, **mappings)
+
+
+def with_cells(data: Dataset, rows: Host) -> Dataset:
+    """Matrices over the genes stay on disk. Those of `obsm` and `obsp` are loaded."""
+
+    def picked(name: str, matrix: Any) -> Source | None:
+        return None if matrix is None else Picked(source_of(name, matrix), rows)
+
+    obsm = {key: loaded(value) for key, value in data.obsm.items()}
+    return replace(
+        data,
+        X=picked("X", data.X),
+        obs=data.obs.iloc[rows].copy(),
+        raw=data.raw and data.raw._replace(X=picked("raw.X", data.raw.X)),
+        layers={key: picked(f"Layer {key!r}", value) for key, value in data.layers.items()},
+        obsm={key: getattr(value, "iloc", value)[rows] for key, value in obsm.items()},
+        obsp={key: loaded(value)[rows][:, rows] for key, value in data.obsp.items()},
+    )
 
 
 def dense_rows(matrix: Any, rows: slice) -> Any:

@@ -30,9 +30,7 @@ class ScratchVector:
                 self._file.write(data.data)
                 self._file.flush()
             except OSError as error:
-                raise OSError(
-                    error.errno, f"{error.strerror}, while unpacking the input in {self._folder}"
-                ) from error
+                raise OSError(error.errno, f"{error.strerror}, while unpacking the input in {self._folder}") from error
             self.shape = (start + len(data),)
         return start
 

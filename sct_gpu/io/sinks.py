@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sct_gpu.backends import array_module, sparse_module
+from sct_gpu.backends.arrays import array_module, sparse_module
 from sct_gpu.backends.protocol import Array, Backend, Csr
 
 Turn = AbstractContextManager[None]
@@ -24,8 +24,8 @@ class SparseSink(Protocol):
 
 
 class DenseInMemory:
-    def __init__(self, shape: tuple[int, int], device: bool, dtype: Any = np.float32) -> None:
-        self._array = array_module(device).empty(shape, dtype)
+    def __init__(self, shape: tuple[int, int], device: bool) -> None:
+        self._array = array_module(device).empty(shape, np.float32)
 
     def rows(self, backend: Backend, rows: slice, turn: Turn) -> AbstractContextManager[Array]:  # noqa: ARG002
         return backend.writing_to(self._array[rows])

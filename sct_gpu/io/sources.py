@@ -5,7 +5,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 import scipy.sparse
 
-from sct_gpu.backends import array_module, on_device, to_host
+from sct_gpu.backends.arrays import array_module, on_device, row_of_entries, to_host
 from sct_gpu.backends.protocol import Array, Csr, Host
 from sct_gpu.settings import Settings
 
@@ -103,18 +103,14 @@ class RowCompressed(Source):
     def _gather(self, starts: Host, stops: Host, offsets: Host) -> tuple[Array, Array]:  # noqa: ARG002
         breaks = starts[1:] != stops[:-1]
         runs = list(map(slice, starts[np.r_[True, breaks]].tolist(), stops[np.r_[breaks, True]].tolist()))
-        return np.concatenate([self._values[run] for run in runs]), np.concatenate(
-            [self._genes[run] for run in runs]
-        )
+        return np.concatenate([self._values[run] for run in runs]), np.concatenate([self._genes[run] for run in runs])
 
 
 class DeviceRowCompressed(RowCompressed):
     def _gather(self, starts: Host, stops: Host, offsets: Host) -> tuple[Array, Array]:  # noqa: ARG002
         xp = array_module(device=True)
-        entries = xp.arange(int(offsets[-1]))
-        entries += xp.asarray(starts - offsets[:-1])[
-            xp.searchsorted(xp.asarray(offsets[1:]), entries, "right")
-        ]
+        entries = xp.asarray(starts - offsets[:-1])[row_of_entries(xp.asarray(offsets))]
+        entries += xp.arange(len(entries))
         return self._values[entries], self._genes[entries]
 
 
@@ -172,9 +168,7 @@ def compress(block: Array) -> Csr:
     if on_device(block):
         xp = array_module(device=True)
         rows, genes = xp.nonzero(block != 0)
-        return Csr(
-            block[rows, genes], genes, xp.searchsorted(rows, xp.arange(len(block) + 1)), block.shape[1]
-        )
+        return Csr(block[rows, genes], genes, xp.searchsorted(rows, xp.arange(len(block) + 1)), block.shape[1])
     from sct_gpu.backends.cpu.layouts import compress_rows
 
     # Numba has neither half nor extended floats, nor foreign byte order.
@@ -201,10 +195,7 @@ def _device_source(name: str, matrix: Any) -> Source:
         with (device := matrix.data.device):
             if matrix.format == "csc":  # cuSPARSE trusts what it is given
                 checked_pointers(name, matrix.indptr, matrix.shape[1], matrix.data, matrix.indices)
-                if (
-                    matrix.nnz
-                    and not 0 <= int(matrix.indices.min()) <= int(matrix.indices.max()) < matrix.shape[0]
-                ):
+                if matrix.nnz and not 0 <= int(matrix.indices.min()) <= int(matrix.indices.max()) < matrix.shape[0]:
                     refuse_damaged(name, f"a cell index is outside 0 to {matrix.shape[0] - 1:,}")
             rows = matrix if matrix.format == "csr" else matrix.tocsr(copy=True)
             source = DeviceRowCompressed(name, rows.shape, rows.data, rows.indices, rows.indptr)

@@ -34,9 +34,7 @@ def reading(name: str) -> Iterator[None]:
         if type(error) is ValueError and name in str(error):
             raise
         reason = " ".join(f"{type(error).__name__}: {error}".split())
-        raise UnreadableError(
-            f"{name} cannot be read; it may be truncated or of another format ({reason})."
-        ) from error
+        raise UnreadableError(f"{name} cannot be read; it may be truncated or of another format ({reason}).") from error
 
 
 class StoredArray:
@@ -48,12 +46,8 @@ class StoredArray:
         if isinstance(array, h5py.Dataset):
             properties = array.id.get_create_plist()
             self._filters = [properties.get_filter(i)[0] for i in range(properties.get_nfilters())]
-            complete = not array.chunks or array.id.get_num_chunks() >= math.ceil(
-                self.shape[0] / array.chunks[0]
-            )
-            self._inflates = (
-                complete and len(self.shape) == 1 and self._filters in ([_GZIP], [_SHUFFLE, _GZIP])
-            )
+            complete = not array.chunks or array.id.get_num_chunks() >= math.ceil(self.shape[0] / array.chunks[0])
+            self._inflates = complete and len(self.shape) == 1 and self._filters in ([_GZIP], [_SHUFFLE, _GZIP])
 
     @property
     def is_plain(self) -> bool:
@@ -85,9 +79,7 @@ class StoredArray:
         """All rows in order, cut along the stored chunks so that each is unpacked once, on many threads."""
         row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
         stored = (self._array.chunks or (1,))[0]
-        step = min(
-            stored * max(1, BLOCK_BYTES // (stored * row_bytes)), MOST_BYTES_AHEAD // 2 // row_bytes + 1
-        )
+        step = min(stored * max(1, BLOCK_BYTES // (stored * row_bytes)), MOST_BYTES_AHEAD // 2 // row_bytes + 1)
         n_threads = min(count_threads(settings.n_jobs), max(1, MOST_BYTES_AHEAD // (step * row_bytes) - 1))
         starts = range(0, self.shape[0], step)
         with progress_bar(label, self.shape[0] * row_bytes, settings.progress, "B") as advance:

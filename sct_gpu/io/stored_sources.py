@@ -88,9 +88,7 @@ class StoredColumns(StoredRows):
         n_parts = int(self._pointers[-1]) // TRANSPOSED_ENTRIES + 1
         cuts = np.searchsorted(self._pointers, np.arange(1, n_parts) * TRANSPOSED_ENTRIES)
         strips = list(itertools.pairwise(np.unique([0, *cuts, self.shape[1]]).tolist()))
-        values, genes, pointers = (
-            ScratchVector(t, settings.scratch) for t in (self._values.dtype, "i4", "i8")
-        )
+        values, genes, pointers = (ScratchVector(t, settings.scratch) for t in (self._values.dtype, "i4", "i8"))
         lengths = np.zeros(self.shape[0], np.int64)
         for strip in self._transposed(strips, n_threads, settings):
             pointers.append(strip.indptr.astype(np.int64) + values.append(strip.data))
@@ -120,11 +118,7 @@ class StoredColumns(StoredRows):
             rows = cells[starts[0] : starts[-1]]
             if len(rows) and not 0 <= rows.min() <= rows.max() < self.shape[0]:
                 refuse_damaged(self.name, f"a cell index is outside 0 to {self.shape[0] - 1:,}")
-            arrays = (
-                values[starts[0] : starts[-1]],
-                rows.astype(np.int32),
-                (starts - starts[0]).astype(np.int32),
-            )
+            arrays = (values[starts[0] : starts[-1]], rows.astype(np.int32), (starts - starts[0]).astype(np.int32))
             return scipy.sparse.csc_array(arrays, shape=(self.shape[0], strip[1] - strip[0])).tocsr()
 
         return map_ordered(transpose, strips, n_threads)

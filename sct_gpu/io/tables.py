@@ -22,9 +22,7 @@ def _line(path: Path, separator: str, skip: int) -> list[str]:
 
 def _looks_like_counts(names: Any) -> bool:
     """Identifiers may be numbers, but then they are distinct."""
-    return bool(pd.to_numeric(pd.Series(names), errors="coerce").notna().all()) and len(set(names)) < len(
-        names
-    )
+    return bool(pd.to_numeric(pd.Series(names), errors="coerce").notna().all()) and len(set(names)) < len(names)
 
 
 def read_table(path: Path, orientation: Orientation | None) -> Dataset:
@@ -55,14 +53,10 @@ def read_table(path: Path, orientation: Orientation | None) -> Dataset:
         body, header = body.iloc[:, :-1], header[: -1 if header[-1] == "" else None]
     lines, body = body[0].fillna("").to_list(), body.iloc[:, 1:]
     if len(header) - body.shape[1] not in (0, 1):  # R leaves out the corner
-        raise ValueError(
-            f"{path}: the header has {len(header):,} fields, but lines hold {body.shape[1]:,} counts."
-        )
+        raise ValueError(f"{path}: the header has {len(header):,} fields, but lines hold {body.shape[1]:,} counts.")
     columns = header[-body.shape[1] :]
     if _looks_like_counts(lines) or _looks_like_counts(columns):
-        raise ValueError(
-            f"{path} needs names in its first line and its first column, but one of them holds counts."
-        )
+        raise ValueError(f"{path} needs names in its first line and its first column, but one of them holds counts.")
 
     text = body.select_dtypes(exclude="number")
     counts = (body.apply(pd.to_numeric, errors="coerce") if text.size else body).to_numpy(np.float64)
@@ -76,7 +70,5 @@ def read_table(path: Path, orientation: Orientation | None) -> Dataset:
     cells, genes = (columns, lines) if orientation == "genes-by-cells" else (lines, columns)
     matrix = scipy.sparse.csr_matrix(counts.T if orientation == "genes-by-cells" else counts)
     return Dataset(
-        memory_source(str(path), matrix),
-        pd.DataFrame(index=pd.Index(cells)),
-        pd.DataFrame(index=pd.Index(genes)),
+        memory_source(str(path), matrix), pd.DataFrame(index=pd.Index(cells)), pd.DataFrame(index=pd.Index(genes))
     )

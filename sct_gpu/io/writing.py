@@ -50,9 +50,7 @@ def new_store(target: Path) -> Iterator[Any]:
         if target.suffix == ".zarr":
             import zarr
 
-            root = zarr.open_group(
-                draft, mode="w", zarr_format=getattr(anndata.settings, "zarr_write_format", 3)
-            )
+            root = zarr.open_group(draft, mode="w", zarr_format=getattr(anndata.settings, "zarr_write_format", 3))
         else:
             # Without a chunk cache, a full disk fails the write itself, rather than a later flush.
             root = h5py.File(draft, "w", rdcc_nbytes=0)
@@ -93,11 +91,7 @@ def _copy(group: Any, key: str, stored: Stored, settings: Settings) -> None:
     kind = node.attrs.get("encoding-type")
     if in_hdf5 and isinstance(group, h5py.Group):
         group.copy(node, key, expand_external=True)
-    elif (
-        not in_hdf5
-        and not isinstance(group, h5py.Group)
-        and node.metadata.zarr_format == group.metadata.zarr_format
-    ):
+    elif not in_hdf5 and not isinstance(group, h5py.Group) and node.metadata.zarr_format == group.metadata.zarr_format:
         shutil.copytree(_folder(node), _folder(group) / key, copy_function=shutil.copyfile)
     elif kind in ("csr_matrix", "csc_matrix"):
         _write_source(group, key, stored.source, settings)

@@ -14,9 +14,7 @@ def complete_column(table: pd.DataFrame | None, key: str, option: str) -> "pd.Se
     if table is None:
         raise ValueError(f"{option}={key!r} names a column of obs. For a bare matrix, pass obs=.")
     if key not in table:
-        raise ValueError(
-            f"{option}: obs has no column {key!r}. Columns: {some_of(table.columns, 20) or 'none'}."
-        )
+        raise ValueError(f"{option}: obs has no column {key!r}. Columns: {some_of(table.columns, 20) or 'none'}.")
     column = table[key]
     missing = column.isna().to_numpy()
     if pd.api.types.is_float_dtype(column):
@@ -33,6 +31,13 @@ def categories_of(column: "pd.Series[Any]") -> tuple[Host, list[str]]:
     """Codes, and the labels that occur as text."""
     categorical = pd.Categorical(column).remove_unused_categories()
     return categorical.codes.astype(np.int32), [str(label) for label in categorical.categories]
+
+
+def groups_of(obs: pd.DataFrame | None, key: str | None, option: str, n_cells: int) -> tuple[Host, list[str]]:
+    """Without a key, all cells are one group with an empty label."""
+    if key is None:
+        return np.zeros(n_cells, np.int32), [""]
+    return categories_of(complete_column(obs, key, option))
 
 
 def codes_among(column: "pd.Series[Any]", known: list[str]) -> Host:
@@ -53,14 +58,14 @@ def given_depths(obs: pd.DataFrame | None, key: str) -> Host:
     return column.to_numpy(np.float64, copy=True)
 
 
-def gene_mask(mask: Any, var: pd.DataFrame | None, n_genes: int) -> Host:
+def gene_mask(mask: Any, var: pd.DataFrame | None, n_genes: int, option: str = "mask_var") -> Host:
     if mask is None:
         return np.ones(n_genes, bool)
     if isinstance(mask, str):
         if var is None or mask not in var:
-            raise ValueError(f"mask_var: var has no column {mask!r}.")
+            raise ValueError(f"{option}: var has no column {mask!r}.")
         mask = var[mask]
     mask = np.asarray(mask)
     if mask.dtype != bool or mask.shape != (n_genes,):
-        raise ValueError(f"mask_var must hold True or False for each of the {n_genes:,} genes.")
+        raise ValueError(f"{option} must hold True or False for each of the {n_genes:,} genes.")
     return mask

@@ -28,14 +28,10 @@ class Components:
             gram[start : start + 256] -= np.outer(totals[start : start + 256].astype(np.float32), mean)
         total_variance = float(np.trace(gram, dtype=np.float64)) / (n_cells - 1)
         with backend.active():
-            values, vectors = backend.top_eigenpairs(
-                backend.upload(gram), min(n_comps, len(gram), n_cells - 1)
-            )
+            values, vectors = backend.top_eigenpairs(backend.upload(gram), min(n_comps, len(gram), n_cells - 1))
         loadings = vectors[:, ::-1]
         loadings = loadings * np.sign(loadings[np.abs(loadings).argmax(axis=0), np.arange(len(values))])
-        return cls(
-            mean, loadings, np.maximum(values[::-1], 0).astype(np.float64) / (n_cells - 1), total_variance
-        )
+        return cls(mean, loadings, np.maximum(values[::-1], 0).astype(np.float64) / (n_cells - 1), total_variance)
 
     def take(self, genes: Host) -> "Components":
         return replace(self, mean=self.mean[genes], loadings=self.loadings[genes])
@@ -43,9 +39,7 @@ class Components:
     def projector(self, backend: Backend) -> Callable[[Array, Host], Array]:
         """From residuals, and a mask of the cells with counts, to scores. Empty cells score zero."""
         loadings, shift = backend.upload(self.loadings), backend.upload(self.mean @ self.loadings)
-        return lambda block, filled: (
-            block @ loadings - backend.upload(filled.astype(np.float32))[:, None] * shift
-        )
+        return lambda block, filled: block @ loadings - backend.upload(filled.astype(np.float32))[:, None] * shift
 
     def scores_of(self, residuals: DenseOutput, filled: Host) -> DenseOutput:
         return DenseOutput(partial(_prepare_scores, self, residuals, filled), len(self.variance))

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sct_gpu.backends.arrays import column_of_gene
 from sct_gpu.backends.protocol import Backend, Cells, Csr, Host
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.outputs import DenseOutput
 from sct_gpu.engine.stream import SUMS_BYTES, Stream
 from sct_gpu.engine.sums import Sums
 from sct_gpu.model.matching import GeneMatch
-from sct_gpu.model.negbinom import column_of_gene
 from sct_gpu.model.population import Population
 from sct_gpu.model.transform import prepare_residuals, residual_columns, residual_output
 
@@ -52,12 +52,8 @@ def _smooth_part(match: GeneMatch, population: Population, rare: Host, backend: 
     )
     nothing = Csr(np.empty(0, np.float32), np.empty(0, np.int32), np.zeros(n_rows + 1, np.int64), n_genes)
     columns, zeros = residual_columns(match, rare), np.empty((n_rows, len(rare)), np.float32)
-    prepare_residuals(at_knots, columns, None, backend)(
-        Chunk(nothing, slice(0, n_rows), None, False, 0), zeros
-    )
-    table = np.concatenate(
-        [zeros.reshape(n_samples, n_knots, -1), -columns.effects * columns.gain[:, None]], axis=1
-    )
+    prepare_residuals(at_knots, columns, None, backend)(Chunk(nothing, slice(0, n_rows), None, False, 0), zeros)
+    table = np.concatenate([zeros.reshape(n_samples, n_knots, -1), -columns.effects * columns.gain[:, None]], axis=1)
 
     share, below = np.modf(place)
     features = np.column_stack(

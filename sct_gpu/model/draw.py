@@ -17,10 +17,7 @@ def uniforms(seed: int) -> Iterator[float]:
         state = (69069 * state + 1) % 2**32
         states.append(state)
     twister = np.random.MT19937(0)
-    twister.state = {
-        "bit_generator": "MT19937",
-        "state": {"key": np.array(states[51:], np.uint32), "pos": 624},
-    }
+    twister.state = {"bit_generator": "MT19937", "state": {"key": np.array(states[51:], np.uint32), "pos": 624}}
     while True:
         yield from (twister.random_raw(4096) / 2**32).tolist()
 

@@ -14,9 +14,7 @@ LN10 = math.log(10)
 LEAST_THETA = 1e-7
 TREND_BLOCK = 500
 POISSON_STEPS = 100
-MOST_TILT = (
-    20.0  # in ln mu from the middle depth to either end; beyond it the nodes no longer resolve the curve
-)
+MOST_TILT = 20.0  # in ln mu from the middle depth to either end; beyond it the nodes no longer resolve the curve
 
 
 class Estimates(NamedTuple):

@@ -7,11 +7,11 @@ import pandas as pd
 
 from sct_gpu.backends import BackendName
 from sct_gpu.engine.opening import open_stream
-from sct_gpu.settings import Settings
 from sct_gpu.io.inputs import open_counts
 from sct_gpu.model.fitting import fit_stream
 from sct_gpu.model.options import SEURAT_SEED, Draw, FitOptions, Flavor, Mask, RegressWith, ResidualType
 from sct_gpu.model.sct_model import SCTModel
+from sct_gpu.settings import Settings
 
 
 def fit(

@@ -12,7 +12,7 @@ from sct_gpu.engine.stream import Stream
 from sct_gpu.messages import some_of, stage, warn
 from sct_gpu.model import moments, negbinom
 from sct_gpu.model.abundance import Abundance
-from sct_gpu.model.annotations import categories_of, complete_column, gene_mask, given_depths
+from sct_gpu.model.annotations import gene_mask, given_depths, groups_of
 from sct_gpu.model.covariates import Covariate, design_matrix, gram_matrix, usable_terms
 from sct_gpu.model.fitted import Fitted
 from sct_gpu.model.options import FitOptions
@@ -23,12 +23,6 @@ from sct_gpu.model.selection import rank_genes
 from sct_gpu.model.tables import gene_parameters, take_samples
 
 CELLS_PER_SQUARED_CLIP = 30
-
-
-def _groups(obs: pd.DataFrame | None, key: str | None, option: str, n_cells: int) -> tuple[Host, list[str]]:
-    if key is None:
-        return np.zeros(n_cells, np.int32), [""]
-    return categories_of(complete_column(obs, key, option))
 
 
 def _parameter_tables(
@@ -54,17 +48,11 @@ def _parameter_tables(
     if options.flavor != "offset":
         raws, drawn = raw_fits(stream, population, summary, abundances, options)
         with stage("regularization"):
-            smoothed = [
-                regularize(*parts, options.flavor) for parts in zip(tables, abundances, raws, strict=True)
-            ]
+            smoothed = [regularize(*parts, options.flavor) for parts in zip(tables, abundances, raws, strict=True)]
         if skipped := [label for label, done in zip(samples, smoothed, strict=True) if not done]:
             where = "" if options.split_by is None else f" in {some_of(skipped)}"
-            warn(
-                f"Too few overdispersed genes{where}: smoothing is skipped, and each gene keeps its own estimate."
-            )
-    floor = np.array(
-        [(one.nonzero_median / 5) ** 2 if options.flavor == "v2" else 0 for one in abundances], float
-    )
+            warn(f"Too few overdispersed genes{where}: smoothing is skipped, and each gene keeps its own estimate.")
+    floor = np.array([(one.nonzero_median / 5) ** 2 if options.flavor == "v2" else 0 for one in abundances], float)
     return {name: np.array([table.pop(name) for table in tables]) for name in list(tables[0])}, floor, drawn
 
 
@@ -84,20 +72,13 @@ class _Residuals(NamedTuple):
             cells, effects = population.cells(self.unit_depth), self.mean_effects[sample_of_group]
             return negbinom.residual_sums(self.stream, cells, genes, effects, clips, self.clip)
         cells, everywhere = population.cells(self.unit_depth, covariates), self.everywhere[sample_of_group]
-        return moments.residual_sums(
-            self.stream, cells, population.members, genes, clips, self.clip, everywhere
-        )
+        return moments.residual_sums(self.stream, cells, population.members, genes, clips, self.clip, everywhere)
 
 
-def _calibrate(
-    sums: ResidualSums, grams: list[Host], usable: Host, options: FitOptions
-) -> tuple[Table, Host]:
+def _calibrate(sums: ResidualSums, grams: list[Host], usable: Host, options: FitOptions) -> tuple[Table, Host]:
     """What is subtracted from each clipped column, and what it is then multiplied by."""
     n_samples, n_genes, n_terms = sums.crossed.shape
-    coefficients, gain = (
-        np.zeros((n_samples, 1 + n_terms, n_genes), np.float32),
-        np.ones((n_samples, n_genes)),
-    )
+    coefficients, gain = (np.zeros((n_samples, 1 + n_terms, n_genes), np.float32), np.ones((n_samples, n_genes)))
     for sample, gram in enumerate(grams):
         total, squares = (sums.ranked[sample] + sums.excess[sample]).T
         explained = np.zeros(n_genes)
@@ -127,8 +108,8 @@ def fit_stream(
     stream: Stream, obs: pd.DataFrame | None, var: pd.DataFrame | None, options: FitOptions
 ) -> tuple[Fitted, Population]:
     n_cells, n_genes = stream.shape
-    sample, samples = _groups(obs, options.split_by, "split_by", n_cells)
-    batch, _ = _groups(obs, options.batch_key, "batch_key", n_cells)
+    sample, samples = groups_of(obs, options.split_by, "split_by", n_cells)
+    batch, _ = groups_of(obs, options.batch_key, "batch_key", n_cells)
     mask = gene_mask(options.mask_var, var, n_genes)
     covariates = [Covariate.learn(obs, name) for name in options.vars_to_regress or ()]
     design = design_matrix(covariates, obs, n_cells)
@@ -144,15 +125,10 @@ def fit_stream(
     del summary
     allowed = tables["eligible"] & mask
     if not allowed.any():
-        raise ValueError(
-            f"mask_var leaves none of the {tables['eligible'].any(axis=0).sum():,} eligible genes."
-        )
+        raise ValueError(f"mask_var leaves none of the {tables['eligible'].any(axis=0).sum():,} eligible genes.")
 
     sizes, medians = population.sizes, np.array([median_depth(depth[rows]) for rows in population.members])
-    unit_depth, clip = (
-        float(medians.min()),
-        float(options.clip or math.sqrt(sizes.sum() / CELLS_PER_SQUARED_CLIP)),
-    )
+    unit_depth, clip = (float(medians.min()), float(options.clip or math.sqrt(sizes.sum() / CELLS_PER_SQUARED_CLIP)))
     parameters = tables["intercept"], tables["slope"], tables["theta"]
     genes = gene_parameters(*parameters, floor, unit_depth, options.residual_type == "deviance")
     grams = [gram_matrix(design[rows]) for rows in population.members]
@@ -163,9 +139,7 @@ def fit_stream(
         mean_effects, converged = negbinom.fit_coefficients(stream, cells, genes, usable, tables["eligible"])
         tables["converged"] &= converged
     if n_stuck := np.count_nonzero(~tables["converged"].all(axis=0)):
-        warn(
-            f"The estimates of {n_stuck:,} genes did not converge. The model's column 'converged' marks them."
-        )
+        warn(f"The estimates of {n_stuck:,} genes did not converge. The model's column 'converged' marks them.")
 
     residuals = _Residuals(stream, genes, unit_depth, mean_effects, tables["n_cells"] == sizes[:, None], clip)
     sums = residuals.sums(population, np.arange(len(samples)), covariates=True)

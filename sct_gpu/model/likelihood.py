@@ -31,9 +31,7 @@ class DepthRange:
         return np.clip((log_depth - self.middle) / self.half_width, -1, 1)
 
 
-def build_likelihood(
-    span: DepthRange, gene_moments: Host, cell_moments: Host, counts: GeneCounts
-) -> Likelihood:
+def build_likelihood(span: DepthRange, gene_moments: Host, cell_moments: Host, counts: GeneCounts) -> Likelihood:
     """A discrete cosine transform turns Chebyshev moments into Lagrange weights on the nodes."""
     from scipy.fft import dct
 

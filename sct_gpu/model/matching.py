@@ -68,9 +68,7 @@ def model_positions(fitted: Fitted, genes: Any) -> Host:
     if genes.dtype == bool and genes.shape == (n,):
         genes = np.flatnonzero(genes)
     if genes.ndim != 1 or not len(genes) or genes.dtype.kind in "bf":
-        raise ValueError(
-            f"genes must be one or more names or positions, or a mask of the model's {n:,} genes."
-        )
+        raise ValueError(f"genes must be one or more names or positions, or a mask of the model's {n:,} genes.")
     if genes.dtype.kind in "iu":
         if not 0 <= genes.min() <= genes.max() < n:
             raise ValueError(f"genes holds positions outside 0 to {n - 1:,}.")
@@ -89,9 +87,7 @@ def model_positions(fitted: Fitted, genes: Any) -> Host:
 
 def _keys(names: "pd.Index[str]", fingerprint: Host, repeated: "pd.Index[str]") -> pd.MultiIndex:
     frame = pd.DataFrame({"name": names, "print": np.where(names.isin(repeated), fingerprint, 0)})
-    return pd.MultiIndex.from_frame(
-        frame.assign(seen=frame.groupby(["name", "print"], dropna=False).cumcount())
-    )
+    return pd.MultiIndex.from_frame(frame.assign(seen=frame.groupby(["name", "print"], dropna=False).cumcount()))
 
 
 def same_genes(fitted: Fitted) -> GeneMatch:

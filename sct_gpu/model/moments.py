@@ -53,13 +53,13 @@ def residual_sums(
     sums = stored_residual_sums(stream, cells, genes, ranking_clips, output_clip)
     with stage("zeros' sums"):
         for sample, rows in enumerate(members):
+            if not len(rows):
+                continue
             own, clips = take_samples(genes, [sample]), (ranking_clips[sample], output_clip)
             depth, design = cells.depth[rows], cells.covariates[rows]
             zeros = _zero_sums(stream.backend, *depth_points(depth, design), own, *clips)
             if len(exact := np.flatnonzero(everywhere[sample])):
-                parts = _zero_sums(
-                    stream.backend, depth, with_intercept(design).T, take_genes(own, exact), *clips
-                )
+                parts = _zero_sums(stream.backend, depth, with_intercept(design).T, take_genes(own, exact), *clips)
                 for binned, part in zip(zeros, parts, strict=True):
                     binned[exact] = part
             for total, part in zip(sums, zeros, strict=True):

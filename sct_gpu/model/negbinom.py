@@ -6,7 +6,8 @@ from types import ModuleType
 
 import numpy as np
 
-from sct_gpu.backends.protocol import Array, Backend, Cells, Columns, Csr, Genes, Host, ResidualSums
+from sct_gpu.backends.arrays import column_of_gene, densified
+from sct_gpu.backends.protocol import Array, Backend, Cells, Columns, Genes, Host, ResidualSums
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.stream import Stream
 from sct_gpu.engine.sums import Sums, cells_of, uploaded
@@ -19,23 +20,12 @@ LEAST_GAIN = 1e-6  # in log-likelihood
 MOST_EXPONENT = 30.0
 
 
-def column_of_gene(genes: Host, n_genes: int) -> Host:
-    """For `Columns.of_gene`."""
-    columns = np.full(n_genes, len(genes), np.int32)
-    columns[genes] = np.arange(len(genes))
-    return columns
-
-
 def _by_sample(backend: Backend, chunk: Chunk, cells: Cells) -> Iterator[tuple[int, Array, Host]]:
     """Each sample in a chunk, its rows there on the back end, and the same rows of the stream."""
     sample = cells.sample[chunk.rows]
     for present in np.unique(sample[sample >= 0]).tolist():
         rows = np.flatnonzero(sample == present)
-        yield (
-            present,
-            slice(None) if len(rows) == len(sample) else backend.upload(rows),
-            rows + chunk.rows.start,
-        )
+        yield (present, slice(None) if len(rows) == len(sample) else backend.upload(rows), rows + chunk.rows.start)
 
 
 def _terms(backend: Backend, cells: Cells, rows: Host) -> Array:
@@ -52,13 +42,6 @@ def mean_factors(backend: Backend, chunk: Chunk, cells: Cells, coefficients: Arr
         out[local] = _exp(backend.xp, _terms(backend, cells, rows) @ coefficients[sample])
 
 
-def _dense(xp: ModuleType, counts: Csr, columns: Array, width: int) -> Array:
-    row = xp.cumsum(xp.bincount(counts.offsets[1:], minlength=len(counts.values) + 1)[:-1])
-    dense = xp.zeros(counts.n_rows * (width + 1), np.float32)
-    dense[row * (width + 1) + columns[counts.genes]] = counts.values
-    return dense.reshape(-1, width + 1)[:, :width]
-
-
 def _newton_sums(
     cells: Cells, genes: Genes, columns: Host, coefficients: Host, backend: Backend, chunks: Iterable[Chunk]
 ) -> Sums:
@@ -72,12 +55,10 @@ def _newton_sums(
     log_means = backend.upload(np.concatenate([log_means, powers[:, None]], axis=1, dtype=np.float32))
     dispersion, columns = backend.upload(genes.table[..., 1]), backend.upload(columns)
     for chunk in chunks:
-        counts = _dense(xp, chunk.counts, columns, width)
+        counts = densified(chunk.counts, columns, width)
         for sample, local, rows in _by_sample(backend, chunk, cells):
             terms = with_intercept(cells.covariates[rows]).astype(np.float32)
-            mu = _exp(
-                xp, backend.upload(np.column_stack([terms, np.log(cells.depth[rows])])) @ log_means[sample]
-            )
+            mu = _exp(xp, backend.upload(np.column_stack([terms, np.log(cells.depth[rows])])) @ log_means[sample])
             damping = 1 / (1 + dispersion[sample] * mu)
             gap = (counts[local] - mu) * damping
             score[sample] += backend.upload(terms.T) @ gap
@@ -87,9 +68,7 @@ def _newton_sums(
     return Sums(map(backend.download, (score, information)))
 
 
-def fit_coefficients(
-    stream: Stream, cells: Cells, genes: Genes, usable: Host, fitted: Host
-) -> tuple[Host, Host]:
+def fit_coefficients(stream: Stream, cells: Cells, genes: Genes, usable: Host, fitted: Host) -> tuple[Host, Host]:
     """Newton for the `fitted` genes of each sample, on its `usable` terms; a pass per step.
 
     Returns samples x (1 + terms) x genes coefficients, and which genes converged.
@@ -102,11 +81,7 @@ def fit_coefficients(
         if not len(left := np.flatnonzero(active.any(axis=0))):
             break
         task = partial(
-            _newton_sums,
-            cells,
-            take_genes(genes, left),
-            column_of_gene(left, n_genes),
-            coefficients[..., left],
+            _newton_sums, cells, take_genes(genes, left), column_of_gene(left, n_genes), coefficients[..., left]
         )
         sums_bytes = 8 * len(usable) * len(first) * len(left)
         scores, informations = stream.sum("covariates", task, sums_bytes).arrays
@@ -136,12 +111,7 @@ def _residual_sums(
     xp = backend.xp
     shape = genes.table.shape[:2]
     ranked, output = xp.zeros((*shape, 2)), xp.zeros((*shape, 2))
-    plain = (
-        np.zeros(shape, np.float32),
-        np.ones(shape, np.float32),
-        np.empty((shape[0], 0, shape[1]), np.float32),
-    )
-    columns = uploaded(backend, Columns(np.arange(shape[1], dtype=np.int32), genes, np.inf, *plain))
+    columns = uploaded(backend, Columns.plain(np.arange(shape[1], dtype=np.int32), genes, np.inf))
     coefficients, bare = backend.upload(coefficients), cells._replace(covariates=cells.covariates[:, :0])
     for chunk in chunks:
         block = xp.empty((chunk.counts.n_rows, shape[1]), np.float32)

@@ -27,6 +27,7 @@ def offset_parameters(abundance: Abundance, given_depth: float | None, options: 
         **parameters,
         "gmean": abundance.gmean,
         "mean": abundance.mean,
+        "variance": abundance.variance.astype(np.float32),
         "n_cells": abundance.detected.astype(np.int32),
         "eligible": abundance.eligible,
         "poisson": abundance.poisson(options.flavor),
@@ -69,9 +70,7 @@ def regularize(table: Table, abundance: Abundance, raw: RawFit, flavor: str) -> 
     skipped = smoothed is None
     if smoothed is None:
         targets, smoothed = genes[usable], values[usable]
-    table["theta"][targets] = abundance.gmean[targets] * inverse(
-        np.expm1(np.maximum(smoothed[:, 0], 0) * LN10)
-    )
+    table["theta"][targets] = abundance.gmean[targets] * inverse(np.expm1(np.maximum(smoothed[:, 0], 0) * LN10))
     table["intercept"][targets] = smoothed[:, 1]
     if flavor == "v1":
         table["slope"][targets] = smoothed[:, 2]

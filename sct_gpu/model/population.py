@@ -58,6 +58,4 @@ def median_depth(depth: Host) -> float:
 
 def check_given_depths(depth: Host, totals: Host, key: str) -> None:
     if n_wrong := np.count_nonzero((depth == 0) & (totals > 0)):
-        raise ValueError(
-            f"obs[{key!r}] is 0 in {n_wrong:,} cells that have counts. Correct it, or drop them."
-        )
+        raise ValueError(f"obs[{key!r}] is 0 in {n_wrong:,} cells that have counts. Correct it, or drop them.")

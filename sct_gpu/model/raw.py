@@ -40,9 +40,7 @@ def _choose_cells(wanted: Any, rows: Host, n_rows: int, stream: Iterator[float])
         return rows[draw.draw_cells(stream, len(rows), wanted)]
     chosen = wanted[np.isin(_positions("fit_cells", wanted, n_rows), rows)]
     if len(chosen) < 2:
-        raise ValueError(
-            f"fit_cells must name two or more cells with counts in each sample, not {len(chosen)}."
-        )
+        raise ValueError(f"fit_cells must name two or more cells with counts in each sample, not {len(chosen)}.")
     return chosen
 
 
@@ -63,9 +61,7 @@ def _choose_genes(
     return genes[draw.draw_weighted(stream, rarity, wanted)], np.ones(wanted)
 
 
-def likelihoods(
-    stream: Stream, cells: Population, genes: list[Host], counts: list[GeneCounts]
-) -> Iterator[Likelihood]:
+def likelihoods(stream: Stream, cells: Population, genes: list[Host], counts: list[GeneCounts]) -> Iterator[Likelihood]:
     """One pass, for each sample's `genes`, whose histograms are `counts`."""
     position = np.zeros(len(cells.depth))
     slot = np.full((cells.n_samples, stream.shape[1]), -1, np.int32)
@@ -141,9 +137,7 @@ def raw_fits(
     else:
         with stage("Newton"):
             kept = list(per_sample)
-            fits = [
-                poisson_regression(one, np.ptp(depth) > 0) for one, depth in zip(kept, depths, strict=True)
-            ]
+            fits = [poisson_regression(one, np.ptp(depth) > 0) for one, depth in zip(kept, depths, strict=True)]
         starts = _v1_starts(stream, cells, genes, fits)
         with stage("Newton"):
             fits = [estimate_v1(backend, *parts) for parts in zip(kept, fits, starts, strict=True)]

@@ -14,7 +14,6 @@ from anndata import AnnData
 from sct_gpu.backends import BackendName
 from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.opening import open_stream
-from sct_gpu.settings import Settings, check_positive
 from sct_gpu.engine.stream import Stream
 from sct_gpu.io import model_files
 from sct_gpu.io.inputs import Counts, open_counts
@@ -23,11 +22,26 @@ from sct_gpu.model.fitted import Fitted
 from sct_gpu.model.matching import GeneMatch, match_genes
 from sct_gpu.model.population import Population
 from sct_gpu.model.transform import corrected_output, place_cells, report_missing, residual_output
+from sct_gpu.settings import Settings, check_positive
 
-_COLUMNS = (
-    "theta intercept slope gmean mean n_cells residual_mean residual_variance "
-    "raw_theta raw_intercept raw_slope eligible poisson outlier converged"
-).split()
+_COLUMNS = [
+    "theta",
+    "intercept",
+    "slope",
+    "gmean",
+    "mean",
+    "variance",
+    "n_cells",
+    "residual_mean",
+    "residual_variance",
+    "raw_theta",
+    "raw_intercept",
+    "raw_slope",
+    "eligible",
+    "poisson",
+    "outlier",
+    "converged",
+]
 
 
 class SCTModel:
@@ -156,9 +170,7 @@ class SCTModel:
         settings = Settings(backend, n_jobs, chunk_size, progress, self._fitted.options.round_counts)
         with matched(self._fitted, counts, layer, obs, depth_key) as (opened, match, key):
             stream, population = placed(opened, match, key, settings, 0)
-            return stream.collect(
-                "corrected counts", [corrected_output(match, population, target_depth, False)]
-            )[0]
+            return stream.collect("corrected counts", [corrected_output(match, population, target_depth, False)])[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an HDF5 file that every later release reads. It holds no code."""
@@ -177,9 +189,7 @@ class SCTModel:
 
 def fitted_of(model: SCTModel) -> Fitted:
     if not isinstance(model, SCTModel):
-        raise ValueError(
-            f"model must be an SCTModel, not a {type(model).__name__}. Read a file with SCTModel.load."
-        )
+        raise ValueError(f"model must be an SCTModel, not a {type(model).__name__}. Read a file with SCTModel.load.")
     return model._fitted
 
 

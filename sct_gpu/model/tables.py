@@ -15,9 +15,7 @@ def gene_parameters(
     table = np.empty((*intercept.shape, 2), np.float32)
     table[..., 0], table[..., 1] = np.exp(intercept + slope * np.log10(unit_depth)), inverse(theta)
     tilt = slope / LN10 - 1 if (slope != LN10).any() else slope[:, :0]
-    return Genes(
-        table, tilt.astype(np.float32), np.maximum(floor, LEAST_VARIANCE).astype(np.float32), deviance
-    )
+    return Genes(table, tilt.astype(np.float32), np.maximum(floor, LEAST_VARIANCE).astype(np.float32), deviance)
 
 
 def take_genes(genes: Genes, positions: Host) -> Genes:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from sct_gpu.backends.arrays import column_of_gene
 from sct_gpu.backends.protocol import Array, Backend, Cells, Columns, Csr, Genes, Host
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.outputs import DenseOutput, SparseOutput
@@ -17,7 +18,7 @@ from sct_gpu.model.annotations import codes_among, complete_column, given_depths
 from sct_gpu.model.covariates import design_matrix
 from sct_gpu.model.fitted import Fitted
 from sct_gpu.model.matching import GeneMatch
-from sct_gpu.model.negbinom import column_of_gene, mean_factors
+from sct_gpu.model.negbinom import mean_factors
 from sct_gpu.model.population import Population, check_given_depths
 from sct_gpu.model.tables import take_genes
 
@@ -36,9 +37,7 @@ def report_missing(match: GeneMatch, depth_is_given: bool) -> None:
         f"which held {share:.1%} of its counts"
     )
     if share > MOST_MISSING_SHARE and not depth_is_given:
-        raise ValueError(
-            f"{summary}, so depths would be too low. Restore them, or give the depths with depth_key=."
-        )
+        raise ValueError(f"{summary}, so depths would be too low. Restore them, or give the depths with depth_key=.")
     warn(f"{summary}. {np.isfinite(match.fitted.rank[missing]).sum():,} of them are variable.")
 
 
@@ -81,31 +80,23 @@ def prepare_residuals(
     def fill(chunk: Chunk, out: Array) -> None:
         if coefficients is not None:
             mean_factors(backend, chunk, cells, coefficients, out)
-        backend.dense_residuals(
-            chunk.counts, cells_of(chunk, linear, backend), columns, coefficients is not None, out
-        )
+        backend.dense_residuals(chunk.counts, cells_of(chunk, linear, backend), columns, coefficients is not None, out)
 
     return fill
 
 
 def residual_output(match: GeneMatch, population: Population, columns: Host) -> DenseOutput:
     fitted = match.fitted
-    mean_effects = (
-        fitted.mean_effects.take(match.model_gene[columns], axis=2) if fitted.mean_effects.size else None
-    )
+    mean_effects = fitted.mean_effects.take(match.model_gene[columns], axis=2) if fitted.mean_effects.size else None
     cells = population.cells(fitted.target_depth)
-    return DenseOutput(
-        partial(prepare_residuals, cells, residual_columns(match, columns), mean_effects), len(columns)
-    )
+    return DenseOutput(partial(prepare_residuals, cells, residual_columns(match, columns), mean_effects), len(columns))
 
 
 def _prepare_corrected(
     cells: Cells, genes: Genes, abundant: Csr, logged: bool, backend: Backend
 ) -> Callable[[Chunk], Csr]:
     model = uploaded(backend, genes), uploaded(backend, abundant)
-    return lambda chunk: backend.corrected_counts(
-        chunk.counts, cells_of(chunk, cells, backend), *model, logged
-    )
+    return lambda chunk: backend.corrected_counts(chunk.counts, cells_of(chunk, cells, backend), *model, logged)
 
 
 def _warn_of_shallow(fitted: Fitted) -> None:

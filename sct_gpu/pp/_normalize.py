@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
-import pandas as pd
 
 from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.opening import open_stream
@@ -13,9 +12,9 @@ from sct_gpu.engine.outputs import Output
 from sct_gpu.engine.stream import Stream
 from sct_gpu.io.changes import REMOVED, Changes, apply_changes
 from sct_gpu.io.combined import with_genes_at
-from sct_gpu.io.inputs import Counts, counts_in, table_of
+from sct_gpu.io.inputs import Counts, columns_in, counts_in, table_of
 from sct_gpu.io.record import DEPTH, KEY, RESIDUALS, Annotated, find_record
-from sct_gpu.messages import some_of, stage
+from sct_gpu.messages import stage
 from sct_gpu.model.annotations import gene_mask
 from sct_gpu.model.fitted import Fitted
 from sct_gpu.model.fitting import fit_stream
@@ -56,53 +55,25 @@ class Request:
         if target_depth is not None:
             check_positive("target_depth", target_depth)
             if corrected is None:
-                raise ValueError(
-                    "target_depth applies to corrected counts, and corrected=None turns them off."
-                )
+                raise ValueError("target_depth applies to corrected counts, and corrected=None turns them off.")
         model = None if arguments["model"] is None else fitted_of(arguments["model"])
         if model is not None:
             if settled := [name for name in options.changed() if name not in ("depth_key", "round_counts")]:
-                raise ValueError(
-                    f"The model has already settled {', '.join(settled)}. Leave them out, or fit anew."
-                )
+                raise ValueError(f"The model has already settled {', '.join(settled)}. Leave them out, or fit anew.")
             rounding = options.round_counts or model.options.round_counts
             options = replace(
                 model.options, depth_key=options.depth_key or model.options.depth_key, round_counts=rounding
             )
         run = (arguments[name] for name in ("backend", "n_jobs", "chunk_size", "progress"))
         settings = Settings(*run, options.round_counts)  # type: ignore[call-arg]
-        return cls(
-            options,
-            settings,
-            arguments["layer"],
-            corrected,
-            target_depth,
-            arguments["store_residuals"],
-            model,
-        )
+        return cls(options, settings, arguments["layer"], corrected, target_depth, arguments["store_residuals"], model)
 
 
 def in_memory(stream: Stream, _paths: Sequence[str], outputs: Sequence[Output]) -> list[Any]:
     return stream.collect("outputs", outputs)
 
 
-def _columns_in(var: pd.DataFrame, raw_var: pd.DataFrame) -> Host:
-    """The column of `var` for each gene of `raw`, or -1."""
-    repeated = (
-        var.index[var.index.duplicated()]
-        .union(raw_var.index[raw_var.index.duplicated()])
-        .intersection(var.index)
-    )
-    if len(repeated):
-        raise ValueError(
-            f"raw has other genes than var, and several are named {some_of(repeated)}. Make the names unique."
-        )
-    return var.index.get_indexer(raw_var.index)
-
-
-def _fit_or_apply(
-    stream: Stream, counts: Counts, request: Request, options: FitOptions
-) -> tuple[Fitted, Population]:
+def _fit_or_apply(stream: Stream, counts: Counts, request: Request, options: FitOptions) -> tuple[Fitted, Population]:
     if request.model is None:
         return fit_stream(stream, counts.obs, counts.var, options)
     match = match_genes(request.model, counts.var, stream.shape[1])
@@ -129,9 +100,7 @@ def _gene_changes(match: GeneMatch) -> Changes:
         ("var", "highly_variable"): np.isfinite(aligned(fitted.rank)),
         ("var", "highly_variable_rank"): aligned(fitted.rank),
         ("var", FINGERPRINT): aligned(fitted.pooled("residual_variance")),
-        ("var", "highly_variable_nbatches"): aligned(fitted.n_votes, 0)
-        if split or options.batch_key
-        else REMOVED,
+        ("var", "highly_variable_nbatches"): aligned(fitted.n_votes, 0) if split or options.batch_key else REMOVED,
     }
     for name in PARAMETERS:
         table = fitted.tables[name]
@@ -160,14 +129,12 @@ def normalize(adata: Annotated, request: Request, produce: Produce = in_memory) 
     if counts.var is None or counts.var.index.equals(var.index):
         fitted, population = _fit_or_apply(stream, counts, request, options)
     else:  # all of raw's genes make the depths and the fit, and var's genes get outputs
-        column = _columns_in(var, counts.var)
+        column = columns_in(var, counts.var)
         mask = (column >= 0) & gene_mask(options.mask_var, var, len(var))[column]
         fitted, population = _fit_or_apply(
             stream, counts, request, options if request.model else replace(options, mask_var=mask)
         )
-        stream = open_stream(
-            with_genes_at(counts.source, column, len(var)), settings, options.block_width(len(var))
-        )
+        stream = open_stream(with_genes_at(counts.source, column, len(var)), settings, options.block_width(len(var)))
 
     match, logged = match_genes(fitted, var, len(var)), request.corrected == "log1p"
     columns = match.variable_columns()
@@ -178,16 +145,11 @@ def normalize(adata: Annotated, request: Request, produce: Produce = in_memory) 
         corrected_path = "X" if placement.output == "X" else f"layers/{placement.output}"
         if placement.output is not None:
             outputs[corrected_path] = corrected_output(match, population, request.target_depth, logged)
-    results = dict(
-        zip(outputs, produce(stream, list(outputs), list(outputs.values())) if outputs else (), strict=True)
-    )
+    results = dict(zip(outputs, produce(stream, list(outputs), list(outputs.values())) if outputs else (), strict=True))
 
     with stage("annotation"):
         changes, storage = placement.changes(adata, results.get(corrected_path), logged)
-        record = fitted.to_record() | {
-            "genes": var.index.to_numpy(object)[columns],
-            "backend": stream.backend.name,
-        }
+        record = fitted.to_record() | {"genes": var.index.to_numpy(object)[columns], "backend": stream.backend.name}
         record["storage"] = storage | {"n_cells": adata.n_obs, "columns": match.model_gene[columns]}
         record["params"] |= {
             "layer": request.layer,

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 from anndata import AnnData
-from threadpoolctl import threadpool_limits
 
-from sct_gpu.backends import BackendName, array_module, on_device, select_backend
+from sct_gpu.backends import BackendName
 from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.stream import Stream
@@ -15,17 +14,14 @@ from sct_gpu.io.changes import apply_changes, editable
 from sct_gpu.io.inputs import raw_counts, table_of
 from sct_gpu.io.loading import dense_on_host, dense_rows
 from sct_gpu.io.record import DEPTH, RESIDUALS, Annotated, require_record
-from sct_gpu.messages import some_of, stage
-from sct_gpu.model.components import Components
-from sct_gpu.model.covariance import MOST_WORKERS, residual_products
+from sct_gpu.messages import some_of
 from sct_gpu.model.fitted import Fitted
 from sct_gpu.model.matching import GeneMatch, match_genes
+from sct_gpu.model.pca import dense_pca, streamed_pca
 from sct_gpu.model.population import Population
 from sct_gpu.model.transform import place_cells, residual_output
 from sct_gpu.pp._spot_check import some_rows
 from sct_gpu.settings import Settings, check_count
-
-STORED_BLOCK_ENTRIES = 1 << 24
 
 
 def pca(
@@ -68,50 +64,6 @@ def pca(
     return own if copy else None
 
 
-def streamed_pca(
-    stream: Stream, match: GeneMatch, population: Population, columns: Host, n_comps: int
-) -> tuple[Components, Any]:
-    n_threads, filled = stream.backend.n_threads, population.sample >= 0
-    with threadpool_limits(-(-n_threads // MOST_WORKERS), "blas"):
-        totals, gram, order = residual_products(stream, match, population, columns)
-    with stage("eigenvectors"), threadpool_limits(n_threads, "blas"):
-        components = Components.of(totals, gram, int(filled.sum()), n_comps, stream.backend).take(
-            np.argsort(order)
-        )
-    with threadpool_limits(1, "blas"):
-        output = components.scores_of(residual_output(match, population, columns), filled)
-        return components, stream.collect("scores", [output])[0]
-
-
-def _stored_pca(residuals: Any, filled: Host, n_comps: int, settings: Settings) -> tuple[Components, Any]:
-    device = on_device(residuals)
-    backend = select_backend(settings.backend, settings.n_jobs, residuals.device.id if device else None)
-    width = dense_rows(residuals, slice(0, 1)).shape[1]
-    step = settings.chunk_size or STORED_BLOCK_ENTRIES // width + 1
-    parts = [slice(start, start + step) for start in range(0, len(filled), step)]
-
-    def block_of(rows: slice) -> Any:
-        return backend.upload(dense_rows(residuals, rows).astype(np.float32, copy=False))
-
-    def compute(_worker: int) -> tuple[Components, Any]:
-        xp = backend.xp
-        totals, gram = xp.zeros(width), xp.zeros((width, width), np.float32)
-        for block in map(block_of, parts):
-            totals += block.sum(axis=0, dtype=np.float64)
-            gram += block.T @ block
-        if not np.isfinite(totals := backend.download(totals)).all():
-            raise ValueError(f"obsm[{RESIDUALS!r}] holds values that are not finite. Run sctransform again.")
-        components = Components.of(totals, backend.download(gram), int(filled.sum()), n_comps, backend)
-        project = components.projector(backend)
-        scores = array_module(device).empty((len(filled), len(components.variance)), np.float32)
-        for rows in parts:
-            backend.copy_into(scores[rows], project(block_of(rows), filled[rows]))
-        return components, scores
-
-    with threadpool_limits(backend.n_threads, "blas"):
-        return backend.run(compute, 1)[0]
-
-
 def _from_counts(
     adata: Annotated, fitted: Fitted, genes: Host, settings: Settings
 ) -> tuple[Stream, GeneMatch, Population, Host]:
@@ -123,9 +75,7 @@ def _from_counts(
             f"The variable genes {some_of(fitted.names[genes[columns < 0]])} were dropped, and there is no "
             f"obsm[{RESIDUALS!r}] to take their residuals from. Run sctransform again."
         )
-    stream = open_stream(
-        counts.source, replace(settings, round_counts=fitted.options.round_counts), len(genes) // 4
-    )
+    stream = open_stream(counts.source, replace(settings, round_counts=fitted.options.round_counts), len(genes) // 4)
     return stream, match, place_cells(stream, match, counts.obs, DEPTH), columns
 
 
@@ -138,17 +88,11 @@ def _agrees(stored: Any, stream: Stream, match: GeneMatch, population: Populatio
 
 def add_pca(adata: Annotated, n_comps: int, settings: Settings) -> None:
     record = require_record(adata)
-    fitted, genes, stored = (
-        Fitted.from_record(record),
-        record["storage"]["columns"],
-        adata.obsm.get(RESIDUALS),
-    )
+    fitted, genes, stored = (Fitted.from_record(record), record["storage"]["columns"], adata.obsm.get(RESIDUALS))
     var = table_of(adata.var)
     in_var = match_genes(fitted, var, len(var)).columns_of(genes)
     if stored is not None and dense_rows(stored, slice(0, 1)).shape[1:] != genes.shape:
-        raise ValueError(
-            f"obsm[{RESIDUALS!r}] no longer has the {len(genes):,} columns that uns['sct'] names."
-        )
+        raise ValueError(f"obsm[{RESIDUALS!r}] no longer has the {len(genes):,} columns that uns['sct'] names.")
     try:
         job = _from_counts(adata, fitted, genes, settings)
     except ValueError:
@@ -158,17 +102,12 @@ def add_pca(adata: Annotated, n_comps: int, settings: Settings) -> None:
     if job is not None and (stored is None or _agrees(stored, *job)):
         components, scores = streamed_pca(*job, n_comps)
     else:
-        components, scores = _stored_pca(stored, np.asarray(adata.obs[DEPTH]) > 0, n_comps, settings)
+        components, scores = dense_pca(stored, np.asarray(adata.obs[DEPTH]) > 0, n_comps, settings)
 
     loadings = np.zeros((len(var), len(components.variance)), np.float32)
     loadings[in_var[in_var >= 0]] = components.loadings[in_var >= 0]
     summary = {
-        "params": {
-            "zero_center": True,
-            "use_highly_variable": True,
-            "mask_var": "highly_variable",
-            "obsm": RESIDUALS,
-        },
+        "params": {"zero_center": True, "use_highly_variable": True, "mask_var": "highly_variable", "obsm": RESIDUALS},
         "variance": components.variance,
         "variance_ratio": components.variance / (components.total_variance or 1),
     }

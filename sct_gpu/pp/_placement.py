@@ -26,15 +26,11 @@ class Placement:
     moved: bool  # the counts layer exists only because of such a move, and the user has not named it
 
     @classmethod
-    def plan(
-        cls, adata: Annotated, layer: str | None, corrected: str | None, settings: Settings
-    ) -> "Placement":
+    def plan(cls, adata: Annotated, layer: str | None, corrected: str | None, settings: Settings) -> "Placement":
         output = None if corrected is None else "X" if layer is None and not adata.isbacked else OUTPUT_LAYER
         earlier = {} if (record := find_record(adata)) is None else record["storage"]
         if layer == OUTPUT_LAYER and OUTPUT_LAYER in (output, earlier.get("output")):
-            raise ValueError(
-                f"Layer {layer!r} is where corrected counts go. Keep the raw counts under another name."
-            )
+            raise ValueError(f"Layer {layer!r} is where corrected counts go. Keep the raw counts under another name.")
         replaced = ours = False
         if earlier.get("x_replaced") and COUNTS_LAYER in adata.layers:
             ours = not adata.isbacked and earlier["output"] == "X" and x_holds_our_output(adata, settings)
@@ -42,9 +38,7 @@ class Placement:
         elif earlier and layer is None:
             counts_layer(adata)  # refuses corrected counts whose raw ones are gone
         source = COUNTS_LAYER if layer is None and replaced else layer
-        moved = (
-            bool(earlier["moved"]) and layer != COUNTS_LAYER if replaced else COUNTS_LAYER not in adata.layers
-        )
+        moved = bool(earlier["moved"]) and layer != COUNTS_LAYER if replaced else COUNTS_LAYER not in adata.layers
         return cls(source, layer, output, earlier.get("output"), replaced, ours and output != "X", moved)
 
     def require_free_layer(self, adata: Annotated, stream: Stream, settings: Settings) -> None:
@@ -59,9 +53,7 @@ class Placement:
         own = row_totals(stream, weights)
         try:
             layer = counts_in(adata, COUNTS_LAYER).source
-            other = row_totals(
-                open_stream(layer, replace(settings, round_counts=False, fractions="allow")), weights
-            )
+            other = row_totals(open_stream(layer, replace(settings, round_counts=False, fractions="allow")), weights)
         except ValueError:
             other = np.full(len(own), np.nan)
         if not np.allclose(own, other, rtol=1e-13, atol=0):
@@ -91,9 +83,4 @@ class Placement:
         elif self.output is not None:
             changes["layers", self.output] = corrected
         x_replaced = self.output == "X" or (self.x_replaced and not self.restore_x)
-        return changes, {
-            "counts_layer": counts,
-            "output": self.output,
-            "x_replaced": x_replaced,
-            "moved": self.moved,
-        }
+        return changes, {"counts_layer": counts, "output": self.output, "x_replaced": x_replaced, "moved": self.moved}

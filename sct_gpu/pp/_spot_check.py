@@ -27,9 +27,7 @@ def some_rows(n_cells: int) -> Host:
 
 
 def _some_of_x(adata: Annotated, settings: Settings) -> Stream:
-    return open_stream(counts_in(adata, None).source, replace(settings, progress=False)).only(
-        some_rows(adata.n_obs)
-    )
+    return open_stream(counts_in(adata, None).source, replace(settings, progress=False)).only(some_rows(adata.n_obs))
 
 
 def _output_totals(output: SparseOutput, backend: Backend, chunks: Iterable[Chunk]) -> list[Host]:
@@ -52,13 +50,9 @@ def x_holds_our_output(adata: Annotated, settings: Settings) -> bool:
         found = row_totals(_some_of_x(adata, replace(settings, round_counts=False, fractions="allow")))
         counts = raw_counts(adata, None)
         match = match_genes(fitted, counts.var, counts.source.shape[1])
-        stream = open_stream(
-            counts.source, replace(settings, round_counts=fitted.options.round_counts, progress=False)
-        )
+        stream = open_stream(counts.source, replace(settings, round_counts=fitted.options.round_counts, progress=False))
         population = place_cells(stream.only(rows), match, adata.obs.iloc[rows], DEPTH, covariates=False)
-        output = corrected_output(
-            match, population, float(params["target_depth"]), params["corrected"] == "log1p"
-        )
+        output = corrected_output(match, population, float(params["target_depth"]), params["corrected"] == "log1p")
     except ValueError:  # such as negative values after scaling, or columns of obs that are gone
         return False
     expected = np.concatenate(stream.only(rows).sum("check", partial(_output_totals, output)))

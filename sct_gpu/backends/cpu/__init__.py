@@ -8,20 +8,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from sct_gpu.backends.cpu import layouts, newton, residuals, summaries
+from sct_gpu.backends.cpu import baselines, layouts, newton, residuals, summaries
 from sct_gpu.backends.cpu.layouts import kernel_arguments
-from sct_gpu.backends.protocol import (
-    Cells,
-    Columns,
-    Csr,
-    Flaw,
-    Genes,
-    Host,
-    Likelihood,
-    Plan,
-    ResidualSums,
-    T,
-)
+from sct_gpu.backends.protocol import Cells, Columns, Csr, Flaw, Genes, Host, Likelihood, Plan, ResidualSums, T
 from sct_gpu.backends.threads import run_together
 
 CHUNK_ENTRIES = 1 << 20  # with its outputs, a chunk then stays in the last-level cache
@@ -99,6 +88,20 @@ class CpuBackend:
         keys = np.empty(len(counts.values), np.int64)
         return keys[: summaries.add_histogram(*kernel_arguments(counts), sample, histogram, keys)].copy()
 
+    def add_gene_sums(self, counts: Csr, sample: Host, scale: Host, binomial: bool, sums: Host) -> None:
+        small = np.empty(baselines.SMALL_COUNTS)
+        baselines.add_gene_sums(*kernel_arguments(counts), sample, scale, binomial, small, sums)
+
+    def log_scaled(self, counts: Csr, scale: Host) -> Host:
+        (values, _, offsets), out = kernel_arguments(counts), np.empty(len(counts.values), np.float32)
+        baselines.log_scaled(values, offsets, scale, np.empty(baselines.SMALL_COUNTS, np.float32), out)
+        return out
+
+    def thinned(self, counts: Csr, keys: Host, chance: Host) -> Host:
+        out = np.empty(len(counts.values), np.float32)
+        baselines.thinned(*kernel_arguments(counts), keys, chance, out)
+        return out
+
     def add_depth_moments(self, counts: Csr, sample: Host, position: Host, slot: Host, moments: Host) -> None:
         scratch = np.empty(moments.shape[2]), np.empty(_longest_row(counts) + 1, np.uint32)
         summaries.add_depth_moments(*kernel_arguments(counts), sample, position, slot, moments, *scratch)
@@ -137,14 +140,7 @@ class CpuBackend:
     ) -> ResidualSums:
         n_genes = genes.table.shape[1]
         sums = ResidualSums(*(np.zeros((1, n_genes, width)) for width in (2, 2, len(weights) - 1)))
-        shared = (
-            depths,
-            weights,
-            genes.floor[0],
-            genes.deviance,
-            np.float32(ranking_clip),
-            np.float32(output_clip),
-        )
+        shared = (depths, weights, genes.floor[0], genes.deviance, np.float32(ranking_clip), np.float32(output_clip))
 
         def add(part: slice) -> None:
             per_gene = (array[0][part] for array in (genes.table, genes.tilt, *sums))
@@ -154,13 +150,7 @@ class CpuBackend:
         return sums
 
     def add_residual_sums(
-        self,
-        counts: Csr,
-        cells: Cells,
-        genes: Genes,
-        ranking_clips: Host,
-        output_clip: float,
-        sums: ResidualSums,
+        self, counts: Csr, cells: Cells, genes: Genes, ranking_clips: Host, output_clip: float, sums: ResidualSums
     ) -> None:
         longest = _longest_row(counts)
         clips = ranking_clips, np.float32(output_clip)

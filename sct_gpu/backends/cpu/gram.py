@@ -73,10 +73,7 @@ def _add_products(
     n_dense = dense.shape[1]
     with_dense, with_sparse = sums[:n_dense], sums[n_dense:]
     for column in range(len(gram)):
-        own, own_rows = (
-            entries[starts[column] : starts[column + 1]],
-            rows[starts[column] : starts[column + 1]],
-        )
+        own, own_rows = (entries[starts[column] : starts[column + 1]], rows[starts[column] : starts[column + 1]])
         if not len(own):
             continue
         for k in range(len(own)):
@@ -102,14 +99,7 @@ def _add_products(
 
 
 def add_sparse_products(
-    counts: Csr,
-    rare_of_gene: Host,
-    block: Host,
-    dense: Host,
-    features: Host,
-    shares: Host,
-    smooth: Host,
-    gram: Host,
+    counts: Csr, rare_of_gene: Host, block: Host, dense: Host, features: Host, shares: Host, smooth: Host, gram: Host
 ) -> None:
     """Write the last columns of `block` as `S + F @ smooth`, S having the pattern of `counts`, and let A = [S, F].
 
@@ -130,6 +120,4 @@ def add_sparse_products(
         np.empty(ends[-1], np.uint32),
     )
     _by_column(columns, ends, starts, entries, rows)
-    _add_products(
-        columns, values, ends, starts, entries, rows, dense, np.zeros(gram.shape[1], np.float32), gram
-    )
+    _add_products(columns, values, ends, starts, entries, rows, dense, np.zeros(gram.shape[1], np.float32), gram)

@@ -36,9 +36,7 @@ def frozen(array: Any, dtype: Any = None) -> Any:
 
 @functools.cache
 def _announce() -> None:
-    log.warning(
-        "sct_gpu is compiling its CPU kernels. This takes some seconds, once: they are cached on disk."
-    )
+    log.warning("sct_gpu is compiling its CPU kernels. This takes some seconds, once: they are cached on disk.")
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]

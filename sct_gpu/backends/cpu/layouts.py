@@ -32,10 +32,7 @@ def _sort_rows(
     """Scatter each row and read it back by a bitmap, which is several times faster than comparing."""
     filled = 0
     for row in range(len(offsets) - 1):
-        row_values, row_genes = (
-            values[offsets[row] : offsets[row + 1]],
-            genes[offsets[row] : offsets[row + 1]],
-        )
+        row_values, row_genes = (values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]])
         for i in range(len(row_values)):
             dense[row_genes[i]] += row_values[i]
             present[row_genes[i] >> 6] |= 1 << (row_genes[i] & 63)
@@ -112,9 +109,7 @@ def _transpose(
 def transpose_rows(values: Host, cells: Host, starts: Host, first: int, offsets: Host) -> Csr:
     """The rows of a sorted CSC matrix from `first` on, whose `offsets` follow from `count_rows`."""
     out_values, out_genes = np.empty(offsets[-1], values.dtype), np.empty(offsets[-1], np.int32)
-    _transpose(
-        frozen(values), frozen(cells), frozen(starts), first, offsets[:-1].copy(), out_values, out_genes
-    )
+    _transpose(frozen(values), frozen(cells), frozen(starts), first, offsets[:-1].copy(), out_values, out_genes)
     return Csr(out_values, out_genes, offsets, len(starts) - 1)
 
 

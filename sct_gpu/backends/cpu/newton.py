@@ -16,9 +16,7 @@ V1_TOLERANCE = 1.22e-4
 
 
 @helper
-def _bracketed_step(
-    x: float, slope: float, curvature: float, low: float, high: float
-) -> tuple[float, float, float]:
+def _bracketed_step(x: float, slope: float, curvature: float, low: float, high: float) -> tuple[float, float, float]:
     """Towards a maximum: Newton's step if it stays in the bracket, else to the bracket's middle."""
     if slope > 0:
         low = x
@@ -142,10 +140,7 @@ def solve_dispersions(
     for gene in range(len(dispersion)):
         values = tail_values[tail_offsets[gene] : tail_offsets[gene + 1]]
         cells = tail_cells[tail_offsets[gene] : tail_offsets[gene + 1]]
-        if (
-            _slope_at_poisson(cell_weights, count_weights[gene], means[gene], survivors[gene], values, cells)
-            < 0
-        ):
+        if _slope_at_poisson(cell_weights, count_weights[gene], means[gene], survivors[gene], values, cells) < 0:
             dispersion[gene], converged[gene] = 0.0, True
             continue
         low, high = LOG_LEAST_DISPERSION, LOG_MOST_DISPERSION
@@ -186,9 +181,7 @@ def iterate_thetas(
                 mu, weight = means[gene, k], count_weights[gene, k]
                 share = mu / (theta + mu)
                 score += cell_weights[k] * (share - math.log1p(mu / theta)) + weight * share / theta
-                information += (
-                    weight * share * (2 - share) / theta - cell_weights[k] * share * share
-                ) / theta
+                information += (weight * share * (2 - share) / theta - cell_weights[k] * share * share) / theta
             step = score / information
             theta += step
             if abs(step) <= V1_TOLERANCE:

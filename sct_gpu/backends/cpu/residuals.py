@@ -76,7 +76,7 @@ def _grow(n: int, tilted: bool, depth: np.float32, growth: Host) -> None:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _add_pair(_context: Any, target: Any, at: Any, source: Any, i: Any) -> Any:
+def _add_pair(_context: Any, target: Any, _at: Any, source: Any, _i: Any) -> Any:
     """`target[at] += source[i]` for rows of two doubles, in one vector addition, which Numba would not use."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -251,10 +251,7 @@ def dense_residuals(
             for j in range(width):
                 z[j] = 0
             continue
-        row_values, row_genes = (
-            values[offsets[row] : offsets[row + 1]],
-            genes[offsets[row] : offsets[row + 1]],
-        )
+        row_values, row_genes = (values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]])
         for j in range(width):
             y[j] = 0
         for i in range(len(row_genes)):
@@ -358,9 +355,7 @@ def corrected_counts(
             done = 0
             for k in absent[:n_absent]:
                 upto = _first_not_below(row_genes, candidates[k])
-                filled = _keep_positive(
-                    row_genes[done:upto], place[done:], stored, out_genes, out_values, filled
-                )
+                filled = _keep_positive(row_genes[done:upto], place[done:], stored, out_genes, out_values, filled)
                 out_genes[filled], out_values[filled], done = candidates[k], stored[lifted_place[k]], upto
                 filled += np.uint64(1)
             filled = _keep_positive(row_genes[done:], place[done:], stored, out_genes, out_values, filled)

@@ -75,10 +75,7 @@ def add_histogram(values: Host, genes: Host, offsets: Host, sample: Host, histog
         if sample[row] < 0:
             continue
         table = histogram[sample[row]]
-        row_values, row_genes = (
-            values[offsets[row] : offsets[row + 1]],
-            genes[offsets[row] : offsets[row + 1]],
-        )
+        row_values, row_genes = (values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]])
         for i in range(len(row_values)):
             value = row_values[i]
             if value < limit:
@@ -112,10 +109,7 @@ def add_depth_moments(
         for k in range(order):
             sums[-1, k] += chebyshev[k]
 
-        row_values, row_genes = (
-            values[offsets[row] : offsets[row + 1]],
-            genes[offsets[row] : offsets[row + 1]],
-        )
+        row_values, row_genes = (values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]])
         n_picked = 0
         for i in range(len(row_genes)):  # without a branch, which would be taken at random
             picked[n_picked] = i

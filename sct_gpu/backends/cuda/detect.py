@@ -1,9 +1,7 @@
 """Whether there is a GPU. One that is there but fails is an error, never a reason to use the CPU."""
 
 _STUB_LIBRARY, _INSUFFICIENT_DRIVER, _NO_DEVICE = 34, 35, 100  # cudaError_t
-_INSTALL = (
-    "In a checkout of sct_gpu, run pip install '.[cuda13]', or '.[cuda12]' if nvidia-smi reports CUDA 12."
-)
+_INSTALL = "In a checkout of sct_gpu, run pip install '.[cuda13]', or '.[cuda12]' if nvidia-smi reports CUDA 12."
 _OR_CPU = "To run without the GPU, pass backend='cpu'."
 
 
@@ -26,9 +24,7 @@ def why_no_gpu() -> str | None:
         if runtime.getDeviceCount() > 0:
             return None
     except runtime.CUDARuntimeError as error:
-        if error.status == _STUB_LIBRARY or (
-            error.status == _INSUFFICIENT_DRIVER and runtime.driverGetVersion() == 0
-        ):
+        if error.status == _STUB_LIBRARY or (error.status == _INSUFFICIENT_DRIVER and runtime.driverGetVersion() == 0):
             return "there is no NVIDIA driver. Install one; in a container, pass the GPU in (--gpus all)."
         if error.status != _NO_DEVICE:
             raise GpuUnavailableError(f"CUDA does not start ({error}). {_INSTALL} {_OR_CPU}") from error

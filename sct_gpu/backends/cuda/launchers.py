@@ -6,6 +6,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from sct_gpu.backends.arrays import row_of_entries
 from sct_gpu.backends.cuda.sources import OPTIONS, kernel_source
 from sct_gpu.backends.protocol import Array, Cells, Columns, Csr, Flaw, Genes, Likelihood, ResidualSums
 
@@ -60,7 +61,7 @@ class CudaKernels:
         return totals, Flaw(int(flaws[0]))
 
     def sort_rows(self, counts: Csr) -> Csr:
-        rows = cupy.searchsorted(counts.offsets, cupy.arange(len(counts.values)), side="right") - 1
+        rows = row_of_entries(counts.offsets)
         keys, position = cupy.unique(rows << 32 | counts.genes, return_inverse=True)
         values = cupy.bincount(position, weights=counts.values).astype(np.float32)
         offsets = cupy.searchsorted(keys, cupy.arange(counts.n_rows + 1) << 32)
@@ -76,17 +77,26 @@ class CudaKernels:
         _per_row("summaries", "add_histogram", counts, sample, histogram.shape[1], histogram, keys, n_keys)
         return keys[: int(n_keys[0])].copy()
 
-    def add_depth_moments(
-        self, counts: Csr, sample: Array, position: Array, slot: Array, moments: Array
-    ) -> None:
+    def add_gene_sums(self, counts: Csr, sample: Array, scale: Array, binomial: bool, sums: Array) -> None:
+        _per_row("baselines", "add_gene_sums", counts, sample, scale, int(binomial), sums)
+
+    def log_scaled(self, counts: Csr, scale: Array) -> Array:
+        out = cupy.empty(len(counts.values), np.float32)
+        _per_warp("baselines", "log_scaled", counts.n_rows, counts.values, counts.offsets, counts.n_rows, scale, out)
+        return out
+
+    def thinned(self, counts: Csr, keys: Array, chance: Array) -> Array:
+        out = cupy.empty(len(counts.values), np.float32)
+        _per_warp("baselines", "thinned", counts.n_rows, *counts[:3], counts.n_rows, keys, chance, out)
+        return out
+
+    def add_depth_moments(self, counts: Csr, sample: Array, position: Array, slot: Array, moments: Array) -> None:
         _per_row("moments", "add_depth_moments", counts, sample, position, slot, *moments.shape[1:], moments)
 
     def solve_intercepts(self, likelihood: Likelihood, dispersion: Array) -> tuple[Array, Array]:
         n_genes, n_nodes = likelihood.count_weights.shape
         results = cupy.empty(n_genes), cupy.empty(n_genes, bool)
-        _per_warp(
-            "newton", "solve_intercepts", n_genes, n_genes, n_nodes, *likelihood[:3], dispersion, *results
-        )
+        _per_warp("newton", "solve_intercepts", n_genes, n_genes, n_nodes, *likelihood[:3], dispersion, *results)
         return results
 
     def solve_dispersions(self, likelihood: Likelihood, means: Array, start: Array) -> tuple[Array, Array]:
@@ -107,13 +117,7 @@ class CudaKernels:
         return sums
 
     def add_residual_sums(
-        self,
-        counts: Csr,
-        cells: Cells,
-        genes: Genes,
-        ranking_clips: Array,
-        output_clip: float,
-        sums: ResidualSums,
+        self, counts: Csr, cells: Cells, genes: Genes, ranking_clips: Array, output_clip: float, sums: ResidualSums
     ) -> None:
         arguments = *_cell_arguments(cells), *_gene_arguments(genes), ranking_clips, np.float32(output_clip)
         _per_row("residual_sums", "add_residual_sums", counts, *arguments, *sums)

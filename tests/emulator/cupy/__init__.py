@@ -16,8 +16,8 @@ __all__ = ["RawKernel", "cuda", "get_default_memory_pool", "ndarray"]
 __version__ = "14.0.0"
 EMULATED = True
 
-_FUNCTIONS = """arange ascontiguousarray clip concatenate copyto cumsum exp floor full log1p maximum minimum nonzero ones
-rint sqrt square unique where zeros argsort take tensordot einsum"""
+_FUNCTIONS = """arange ascontiguousarray clip concatenate copyto cumsum exp floor full log1p maximum minimum
+nonzero ones rint sqrt square unique where zeros argsort take tensordot einsum"""
 for _name in _FUNCTIONS.split():
     globals()[_name] = on_device_only(getattr(np, _name))
 
@@ -30,9 +30,7 @@ def empty(shape, dtype=float):
 
 def asarray(array, dtype=None):
     return (
-        array.astype(dtype or array.dtype, copy=False)
-        if isinstance(array, ndarray)
-        else wrap(np.array(array, dtype))
+        array.astype(dtype or array.dtype, copy=False) if isinstance(array, ndarray) else wrap(np.array(array, dtype))
     )
 
 
@@ -46,9 +44,8 @@ def searchsorted(a, v, side="left"):
     return wrap(np.searchsorted(unwrap(a), unwrap(v), side))
 
 
-def bincount(x, weights=None, minlength=None):
-    if not x.size:
-        raise ValueError("CuPy takes the maximum of x, which an empty array lacks")
+def bincount(x, weights, minlength=None):
+    """Only with weights: without, CuPy hands it to CUB, which needs much memory for many bins."""
     return wrap(np.bincount(unwrap(x), unwrap(weights), minlength or 0))
 
 

@@ -114,10 +114,24 @@ class ndarray:
         cuda.get_current_stream().enqueue(check_untouched)
 
 
-_OPERATORS = "add sub mul truediv floordiv mod matmul and or lshift rshift pow".split()
-_READERS = (
-    "astype clip copy max min mean ravel reshape sum view any all __getitem__ __neg__ __invert__".split()
-)
+_OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "and", "or", "lshift", "rshift", "pow"]
+_READERS = [
+    "astype",
+    "clip",
+    "copy",
+    "max",
+    "min",
+    "mean",
+    "ravel",
+    "reshape",
+    "sum",
+    "view",
+    "any",
+    "all",
+    "__getitem__",
+    "__neg__",
+    "__invert__",
+]
 _READERS += [f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")]
 _READERS += [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 for _name in _READERS:

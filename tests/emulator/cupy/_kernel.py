@@ -86,12 +86,8 @@ class RawKernel:
         pointers = (ctypes.c_void_p * len(slots))(*(slot.ctypes.data for slot in slots))
         reverse = int(os.environ.get("EMULATED_REVERSE", "0"))
         with _one_at_a_time:
-            outcome = getattr(_library(self._code), f"launch_{self._name}")(
-                pointers, n_blocks, n_threads, reverse
-            )
-        assert outcome == 0, (
-            f"{self._name}: the threads of a {('warp', 'block')[outcome - 1]} wait at different places"
-        )
+            outcome = getattr(_library(self._code), f"launch_{self._name}")(pointers, n_blocks, n_threads, reverse)
+        assert outcome == 0, f"{self._name}: the threads of a {('warp', 'block')[outcome - 1]} wait at different places"
         for kind, array, room in rooms:
             guards = np.concatenate([room[:GUARD_BYTES], room[-GUARD_BYTES:]])
             assert (guards == 0xFF).all(), f"{self._name} wrote out of bounds"

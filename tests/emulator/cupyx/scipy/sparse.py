@@ -40,5 +40,17 @@ class csc_matrix(spmatrix):
     format, _host_type = "csc", scipy.sparse.csc_matrix
 
 
+class coo_matrix(spmatrix):
+    """anndata imports the name."""
+
+
 def issparse(matrix):
     return isinstance(matrix, spmatrix)
+
+
+def vstack(blocks):
+    return csr_matrix(scipy.sparse.vstack([block.get() for block in blocks]))
+
+
+def hstack(blocks):
+    return csr_matrix(scipy.sparse.hstack([block.get() for block in blocks]))

@@ -1,0 +1,70 @@
+"""`sct_gpu.pp.log_normalize`."""
+
+from collections.abc import Callable
+from functools import partial
+
+from anndata import AnnData
+
+from sct_gpu.backends import BackendName
+from sct_gpu.backends.protocol import Backend, Csr, Host
+from sct_gpu.engine.chunks import Chunk
+from sct_gpu.engine.opening import open_stream
+from sct_gpu.engine.outputs import SparseOutput
+from sct_gpu.engine.sums import row_totals
+from sct_gpu.io.changes import Changes, apply_changes, editable
+from sct_gpu.io.inputs import aligned_counts, counts_in
+from sct_gpu.io.record import COUNTS_LAYER
+from sct_gpu.pp._placement import Placement
+from sct_gpu.settings import Settings, check_positive
+from sct_gpu.stats.variability import size_factors
+
+LAYER = "log_normalized"
+
+
+def _prepare(scale: Host, backend: Backend) -> Callable[[Chunk], Csr]:
+    return lambda chunk: chunk.counts._replace(
+        values=backend.log_scaled(chunk.counts, backend.upload(scale[chunk.rows]))
+    )
+
+
+def log_normalize(
+    adata: AnnData,
+    *,
+    target_sum: float | None = None,
+    layer: str | None = None,
+    round_counts: bool = False,
+    backend: BackendName = "auto",
+    n_jobs: int | None = None,
+    chunk_size: int | None = None,
+    copy: bool = False,
+) -> AnnData | None:
+    """The shifted logarithm: `scanpy.pp.normalize_total`, then `scanpy.pp.log1p`.
+
+    Parameters
+    ----------
+    target_sum
+        The total that each cell is scaled to; by default the median.
+
+    Returns
+    -------
+    None, or the copy. As with `sctransform`, the result is float32 CSR in `X`, and the raw counts move to
+    `layers["counts"]`. With `layer` or a backed object, it goes to `layers["log_normalized"]` instead.
+    """
+    if target_sum is not None:
+        check_positive("target_sum", target_sum)
+    if layer == LAYER:
+        raise ValueError(f"Layer {LAYER!r} is where the result goes. Keep the raw counts under another name.")
+    settings = Settings(backend, n_jobs, chunk_size, None, round_counts)
+    with editable(adata, copy) as own:
+        placement = Placement.plan(own, layer, "log1p", settings)
+        counts = counts_in(own, None) if placement.source is None else aligned_counts(own, placement.source)
+        stream = open_stream(counts.source, settings)
+        placement.require_free_layer(own, stream, settings)
+        scale = size_factors(row_totals(stream), target_sum)
+        (logged,) = stream.collect("logarithms", [SparseOutput(partial(_prepare, scale))])
+        changes: Changes = {("layers", LAYER): logged}
+        if placement.output == "X":
+            changes = {} if COUNTS_LAYER in own.layers else {("layers", COUNTS_LAYER): own.X}
+            changes |= {("X", None): logged, ("uns", "log1p"): {"base": None}}
+        apply_changes(own, changes)
+    return own if copy else None

@@ -1,0 +1,46 @@
+"""Analytic Pearson residuals (Lause et al. 2021), by scanpy's conventions: no floor, no centring, divisor N."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sct_gpu.backends.arrays import column_of_gene
+from sct_gpu.backends.protocol import Columns, Genes, Host
+from sct_gpu.engine.outputs import DenseOutput
+from sct_gpu.engine.stream import Stream
+from sct_gpu.engine.sums import GeneSums
+from sct_gpu.model import moments
+from sct_gpu.model.estimate import LN10
+from sct_gpu.model.population import Population
+from sct_gpu.model.tables import gene_parameters
+from sct_gpu.model.transform import prepare_residuals
+
+
+def _offset_model(gene_totals: Host, batch: Host, depth: Host, theta: float) -> tuple[Population, Genes, float]:
+    population = Population.without_empty(batch, len(gene_totals), depth, np.empty((len(depth), 0), np.float32))
+    with np.errstate(divide="ignore"):
+        intercept = np.log(gene_totals / np.maximum(gene_totals.sum(axis=1, keepdims=True), 1e-300))
+    slope, thetas, unit = (np.full(intercept.shape, LN10), np.full(intercept.shape, float(theta)), depth.mean() or 1.0)
+    return population, gene_parameters(intercept, slope, thetas, np.zeros(len(intercept)), unit), unit
+
+
+def residual_variances(stream: Stream, sums: GeneSums, batch: Host, theta: float, clip: float | None) -> Host:
+    """Batches x genes. Each batch has its own means and, by default, its own clip."""
+    population, genes, unit = _offset_model(sums.linear, batch, sums.totals, theta)
+    sizes = np.bincount(batch)
+    clips = np.sqrt(sizes) if clip is None else np.full(len(sizes), float(clip))
+    everywhere = sums.detected == population.sizes[:, None]
+    found = moments.residual_sums(stream, population.cells(unit), population.members, genes, clips, np.inf, everywhere)
+    return moments.mean_and_variance(found.ranked, sizes, ddof=0)[1]
+
+
+def residuals(stream: Stream, sums: GeneSums, mask: Host, theta: float, clip: float | None) -> Any:
+    """As if the matrix had only the genes in `mask`, whose row sums are `sums.by_set` unless it is all of them."""
+    n_cells, chosen = stream.shape[0], np.flatnonzero(mask)
+    depth = sums.totals if mask.all() else sums.by_set[:, 0, 0]
+    population, genes, unit = _offset_model(sums.linear[:, chosen], np.zeros(n_cells, np.int32), depth, theta)
+    limit = np.sqrt(n_cells) if clip is None else clip
+    columns = Columns.plain(column_of_gene(chosen, len(mask)), genes, limit)
+    output = DenseOutput(partial(prepare_residuals, population.cells(unit), columns, None), len(chosen))
+    return stream.collect("residuals", [output])[0]

@@ -1,0 +1,6 @@
+"""Checks of the error model, after Choudhary and Satija (Genome Biology 2022). None changes its input."""
+
+from sct_gpu.tl._diagnostics import overdispersion, poisson_test
+from sct_gpu.tl._resampling import simulate, thin
+
+__all__ = ["overdispersion", "poisson_test", "simulate", "thin"]
