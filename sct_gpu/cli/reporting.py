@@ -37,7 +37,7 @@ class PlainErrors(click.Group):
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: say("Warning", message)  # type: ignore[assignment]
+                warnings.showwarning = lambda message, *_, **__: say("Warning", message)
                 return super().invoke(ctx)
         except (ValueError, ImportError, GpuUnavailableError, OSError, MemoryError) as error:
             say("Error", error)

@@ -30,7 +30,8 @@ def _narrowed(stored: Csr, backend: Backend, rounding: bool) -> Csr:
         genes = genes.clip(0, stored.n_genes) + (genes < 0) * stored.n_genes  # so that no cast wraps it into range
     with np.errstate(over="ignore"):
         arrays = values.astype(np.float32, copy=False), genes.astype(np.int32, copy=False), stored.offsets
-    return Csr(*map(backend.upload, arrays), stored.n_genes)  # type: ignore[call-arg]
+    values, genes, offsets = map(backend.upload, arrays)
+    return Csr(values, genes, offsets, stored.n_genes)
 
 
 def load_chunk(

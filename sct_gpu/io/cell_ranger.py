@@ -105,7 +105,7 @@ def read_matrix_market(path: Path, genome: str | None) -> Dataset:
         _check_sizes(path, (n_cells, n_genes), len(barcodes), len(genes))
         if n_entries > path.stat().st_size * MOST_ENTRIES_PER_BYTE:
             refuse_damaged(str(path), f"it claims {n_entries:,} entries, more than its size can hold")
-        matrix = scipy.sparse.csr_matrix(scipy.io.mmread(path).T)
+        matrix = scipy.sparse.csr_matrix(scipy.io.mmread(path, spmatrix=False).T)
     columns = {name: genes[i].to_list() for name, i in (("gene_ids", 0), ("feature_types", 2)) if i in genes}
     var = pd.DataFrame(columns, pd.Index(genes[min(1, genes.shape[1] - 1)].to_list()))
     return _expression(path, memory_source(str(path), matrix), barcodes, var, genome)

@@ -74,7 +74,7 @@ def source_of(name: str, matrix: Any) -> Source:
     if isinstance(matrix, Stored):
         return matrix.source
     if isinstance(matrix, CSRDataset | CSCDataset):
-        return stored_source(name, matrix.group)  # type: ignore[union-attr]
+        return stored_source(name, matrix.group)
     if isinstance(matrix, h5py.Dataset) or _is_instance(matrix, "zarr", "Array"):
         return stored_source(name, matrix)
     if _is_instance(matrix, "dask.array", "Array"):

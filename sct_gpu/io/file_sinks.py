@@ -97,7 +97,8 @@ class SparseInFile:
         self._writers[2].append(np.zeros(1, np.int64))
 
     def put(self, backend: Backend, rows: slice, part: Csr, turn: Turn) -> None:  # noqa: ARG002
-        self.put_host(Csr(*map(backend.download, part[:3]), part.n_genes), turn)  # type: ignore[call-arg]
+        values, genes, offsets = map(backend.download, part[:3])
+        self.put_host(Csr(values, genes, offsets, part.n_genes), turn)
 
     def put_host(self, part: Csr, turn: Turn | None = None) -> None:
         with turn or nullcontext():

@@ -33,7 +33,7 @@ def find_outliers(x: Host, values: Host, weights: Host) -> Host:
         for column, value in enumerate(values.T):
             distance = np.abs(value - _group_medians(value, group))
             far[:, column] &= distance > OUTLIER_SCORE * (1.4826 * _group_medians(distance, group) + 2.2e-16)
-    return far.any(axis=1)
+    return np.asarray(far.any(axis=1))
 
 
 def smooth(x: Host, values: Host, weights: Host, at: Host) -> Host | None:

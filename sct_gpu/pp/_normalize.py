@@ -64,8 +64,8 @@ class Request:
             options = replace(
                 model.options, depth_key=options.depth_key or model.options.depth_key, round_counts=rounding
             )
-        run = (arguments[name] for name in ("backend", "n_jobs", "chunk_size", "progress"))
-        settings = Settings(*run, options.round_counts)  # type: ignore[call-arg]
+        run = {name: arguments[name] for name in ("backend", "n_jobs", "chunk_size", "progress")}
+        settings = Settings(**run, round_counts=options.round_counts)
         return cls(options, settings, arguments["layer"], corrected, target_depth, arguments["store_residuals"], model)
 
 
@@ -149,7 +149,8 @@ def normalize(adata: Annotated, request: Request, produce: Produce = in_memory) 
 
     with stage("annotation"):
         changes, storage = placement.changes(adata, results.get(corrected_path), logged)
-        record = fitted.to_record() | {"genes": var.index.to_numpy(object)[columns], "backend": stream.backend.name}
+        record = fitted.to_record()
+        record["genes"], record["backend"] = var.index.to_numpy(object)[columns], stream.backend.name
         record["storage"] = storage | {"n_cells": adata.n_obs, "columns": match.model_gene[columns]}
         record["params"] |= {
             "layer": request.layer,

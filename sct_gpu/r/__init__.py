@@ -52,7 +52,7 @@ def run(
     adata = AnnData(counts, obs)
     sctransform(adata, corrected="counts", store_residuals=not all_residuals, **options)
     fitted = Fitted.from_record(adata.uns[KEY])
-    kept = fitted.tables["eligible"].any(axis=0)
+    kept = np.asarray(fitted.tables["eligible"].any(axis=0))
     scaled = np.flatnonzero(kept) if all_residuals else fitted.variable_genes
     residuals = adata.obsm.get(RESIDUALS)
     if residuals is None:

@@ -155,7 +155,7 @@ class CpuBackend:
         longest = _longest_row(counts)
         clips = ranking_clips, np.float32(output_clip)
         scratch = _scratch(longest), np.empty(longest, np.uint64), np.empty(2 * longest)
-        model = _words(genes.table), *genes[1:]
+        model = genes._replace(table=_words(genes.table))
         residuals.add_residual_sums(*kernel_arguments(counts), *cells, *model, *clips, *scratch, *sums)
 
     def dense_residuals(self, counts: Csr, cells: Cells, columns: Columns, scaled: bool, out: Host) -> None:

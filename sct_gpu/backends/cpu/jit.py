@@ -39,7 +39,7 @@ def _announce() -> None:
     log.warning("sct_gpu is compiling its CPU kernels. This takes some seconds, once: they are cached on disk.")
 
 
-class _Announcer(event.Listener):  # type: ignore[misc]
+class _Announcer(event.Listener):
     """Numba sends this event only when its cache has no entry."""
 
     def on_start(self, started: Any) -> None:

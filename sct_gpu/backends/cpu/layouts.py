@@ -10,7 +10,7 @@ from sct_gpu.backends.cpu.jit import frozen, kernel
 from sct_gpu.backends.protocol import Csr, Host
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic
 def _lowest_bit(_context: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], context.get_constant(types.boolean, True))

@@ -75,7 +75,7 @@ def _grow(n: int, tilted: bool, depth: np.float32, growth: Host) -> None:
             growth[i] = depth
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic
 def _add_pair(_context: Any, target: Any, _at: Any, source: Any, _i: Any) -> Any:
     """`target[at] += source[i]` for rows of two doubles, in one vector addition, which Numba would not use."""
 
