@@ -30,9 +30,9 @@ def assert_is_pca_of(adata, residuals, n_comps):
     ids=lambda options: "-".join(options),
 )
 def test_from_counts_and_model_alone(backend, options, monkeypatch):
-    adata = small_counts(2500, 150)
-    residuals = normalized(adata, n_top_genes=120, **options).obsm["X_sct"]
-    result = normalized(adata, n_top_genes=120, store_residuals=False, **options)
+    adata = small_counts(2500, 300)
+    residuals = normalized(adata, n_top_genes=250, **options).obsm["X_sct"]
+    result = normalized(adata, n_top_genes=250, store_residuals=False, **options)
     assemble, shortcuts = covariance._assemble, []
     monkeypatch.setattr(covariance, "_assemble", lambda *parts: shortcuts.append(1) or assemble(*parts))
     sct_gpu.pp.pca(result, n_comps=10, chunk_size=600, backend=backend)

@@ -42,6 +42,7 @@ prepared <- PrepSCTFindMarkers(ours, verbose = FALSE)
 near(LayerData(prepared, "counts"), LayerData(ours, "counts"), 0.5)
 stopifnot(length(intersect(top(prepared), top(PrepSCTFindMarkers(theirs, verbose = FALSE)))) >= 9)
 others <- setdiff(rownames(theirs), VariableFeatures(ours))[1:3]
+ours[["RNA"]] <- JoinLayers(ours[["RNA"]]) # as Seurat's own result needs too
 stopifnot(all(is.finite(scaled(GetResidual(ours, others, verbose = FALSE))[others, ])))
 
 fails(SCTransformGPU(object, conserve.memory = TRUE), "unused argument")

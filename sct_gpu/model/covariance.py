@@ -20,7 +20,8 @@ from sct_gpu.model.matching import GeneMatch
 from sct_gpu.model.population import Population
 from sct_gpu.model.transform import prepare_residuals, residual_columns, residual_output
 
-MOST_RARE_SHARE = 0.15
+MOST_RARE_SHARE = 0.2
+COMMON_STEP = 64  # the width of the CPU kernel's tiles
 KNOT_SPACING = 0.03  # in ln depth
 MOST_FEATURES = 1500
 LEAST_CELLS = 2000
@@ -83,13 +84,12 @@ def _products(output: DenseOutput, smooth: _Smooth | None, backend: Backend, chu
         block = room[: chunk.counts.n_rows]
         fill(chunk, block)
         totals += xp.ones(len(block), np.float32) @ block
-        dense = xp.ascontiguousarray(block[:, :n_dense])
-        dense_gram += dense.T @ dense
+        dense_gram += block[:, :n_dense].T @ block[:, :n_dense]
         if smooth is not None:
             from sct_gpu.backends.cpu.gram import add_sparse_products
 
             own = smooth.features[chunk.rows], smooth.shares[chunk.rows], smooth.table
-            add_sparse_products(chunk.counts, smooth.rare_of_gene, block, dense, *own, sparse_gram)
+            add_sparse_products(chunk.counts, smooth.rare_of_gene, block, *own, sparse_gram)
     return Sums(map(backend.download, (totals, dense_gram, sparse_gram)))
 
 
@@ -114,7 +114,8 @@ def residual_products(
     """The column sums and cross products of the residuals, and the order of `columns` that they are in."""
     fitted, smooth = match.fitted, None
     detected = fitted.tables["n_cells"].sum(axis=0)[match.model_gene[columns]] / fitted.n_cells.sum()
-    rare = detected < MOST_RARE_SHARE
+    n_common = -(-np.count_nonzero(detected > MOST_RARE_SHARE) // COMMON_STEP) * COMMON_STEP
+    rare = np.isin(np.arange(len(columns)), np.argsort(-detected, kind="stable")[n_common:])
     order = np.lexsort((columns, rare))
     worthwhile = stream.backend.name == "cpu" and stream.shape[0] >= LEAST_CELLS and rare.any()
     if worthwhile and not fitted.mean_effects.size:

@@ -67,7 +67,7 @@ def draw_weighted(stream: Iterator[float], weights: Host, size: int) -> Host:
     Rare genes often have equal weights, and their order decides which is drawn. After a heapsort, over 90%
     of the drawn genes are Seurat's; after a stable sort, as few as 62%.
     """
-    from sct_gpu.backends.cpu.sampling import heap_sort, pick_weighted
+    from sct_gpu.backends.cpu.per_gene import heap_sort, pick_weighted
 
     order, picks = np.arange(len(weights)), np.empty(size, np.int64)
     heap_sort(weights, order)

@@ -1,44 +1,25 @@
 """Trends of per-gene values: a Gaussian kernel regression and a running weighted median."""
 
-import itertools
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from sct_gpu.backends.protocol import Host
 
 CUT = 4.0
-BLOCK_WIDTH = 0.5
-SERIES_TERMS = 13  # of exp(d*u) with |d*u| <= 1.07, which leaves under 1e-9
 WINDOW_ENTRIES = 1 << 17
 
 
 def kernel_regression(x: Host, values: Host, weights: Host, sd: float, at: Host) -> Host:
-    """Nadaraya-Watson for each column of `values`, with a Gaussian cut at 4 deviations.
+    """Nadaraya-Watson for each column of `values`, with a Gaussian cut at 4 deviations."""
+    from sct_gpu.backends.cpu.per_gene import SERIES_TERMS, gaussian_sums
 
-    Near a centre, the weight of a point at `u` for a query at `d` is `exp(-u*u/2) * exp(d*u)`, times a
-    factor that cancels. The series of `exp(d*u)` then gives every query's window from prefix sums, so
-    the cost is points plus queries, not their product.
-    """
     order = np.argsort(x, kind="stable")
     points = x[order] / sd
     weighted = (np.column_stack([np.ones(len(x)), values]) * weights[:, None])[order]
     queries, query_of = np.unique(np.clip(at, x.min(), x.max()) / sd, return_inverse=True)
     low, high = np.searchsorted(points, queries - CUT), np.searchsorted(points, queries + CUT, "right")
-    inverse_factorials = 1 / np.cumprod([1.0, *range(1, SERIES_TERMS)])
-
-    block = np.floor(queries / BLOCK_WIDTH)
-    sums = np.empty((len(queries), weighted.shape[1]))
-    for start, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(block)) + 1, len(queries)]):
-        centre, near = (block[start] + 0.5) * BLOCK_WIDTH, slice(low[start], high[stop - 1])
-        u = points[near] - centre
-        series = np.vander(u, SERIES_TERMS, increasing=True) * np.exp(-u * u / 2)[:, None]
-        before = np.zeros((len(u) + 1, weighted.shape[1], SERIES_TERMS))
-        np.cumsum(weighted[near, :, None] * series[:, None, :], axis=0, out=before[1:])
-        windows = before[high[start:stop] - near.start] - before[low[start:stop] - near.start]
-        powers = np.vander(queries[start:stop] - centre, SERIES_TERMS, increasing=True) * inverse_factorials
-        sums[start:stop] = np.einsum("qvt,qt->qv", windows, powers)
-
+    sums, window = np.empty((len(queries), weighted.shape[1])), np.empty((weighted.shape[1], SERIES_TERMS))
+    gaussian_sums(points, np.ascontiguousarray(weighted), queries, low, high, window, sums)
     for lonely in np.flatnonzero(low == high):
         distance = np.abs(points - queries[lonely])
         sums[lonely] = weighted[distance == distance.min()].sum(axis=0)

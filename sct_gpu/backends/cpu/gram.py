@@ -3,6 +3,7 @@
 import numpy as np
 
 from sct_gpu.backends.cpu.jit import frozen, kernel
+from sct_gpu.backends.cpu.vectors import TILE, add_tile_rows
 from sct_gpu.backends.protocol import Csr, Host
 
 
@@ -45,7 +46,7 @@ def _split_off(
 
 
 @kernel
-def _by_column(columns: Host, ends: Host, cursor: Host, entries: Host, rows: Host) -> None:
+def _by_column(columns: Host, values: Host, ends: Host, cursor: Host, entries: Host, rows: Host, factors: Host) -> None:
     for i in range(ends[-1]):
         cursor[columns[i] + 2] += 1
     for column in range(2, len(cursor)):
@@ -54,57 +55,45 @@ def _by_column(columns: Host, ends: Host, cursor: Host, entries: Host, rows: Hos
         for i in range(ends[row - 1] if row else 0, ends[row]):
             at = np.uint64(cursor[columns[i] + 1])
             cursor[columns[i] + 1] += 1
-            entries[at], rows[at] = i, row
+            entries[at], rows[at], factors[at] = i, row, values[i]
 
 
 @kernel
-def _add_products(
-    columns: Host,
-    values: Host,
-    ends: Host,
-    starts: Host,
-    entries: Host,
-    rows: Host,
-    dense: Host,
-    sums: Host,
-    gram: Host,
+def _add_sparse_products(
+    columns: Host, values: Host, ends: Host, starts: Host, entries: Host, rows: Host, sums: Host, gram: Host
 ) -> None:
     """Column by column, so that the sums being added to stay in the L1 cache."""
-    n_dense = dense.shape[1]
-    with_dense, with_sparse = sums[:n_dense], sums[n_dense:]
+    n_dense = gram.shape[1] - len(gram)
     for column in range(len(gram)):
-        own, own_rows = (entries[starts[column] : starts[column + 1]], rows[starts[column] : starts[column + 1]])
-        if not len(own):
-            continue
-        for k in range(len(own)):
-            value = values[own[k]]
-            for i in range(np.uint64(own[k]), np.uint64(ends[own_rows[k]])):
-                with_sparse[columns[i]] += value * values[i]
-        for k in range(0, len(own) - 3, 4):  # four rows per load and store of the sums
-            a, b, c, d = values[own[k]], values[own[k + 1]], values[own[k + 2]], values[own[k + 3]]
-            ra, rb, rc, rd = own_rows[k], own_rows[k + 1], own_rows[k + 2], own_rows[k + 3]
-            for j in range(n_dense):
-                with_dense[j] += (a * dense[ra, j] + b * dense[rb, j]) + (c * dense[rc, j] + d * dense[rd, j])
-        for k in range(len(own) // 4 * 4, len(own)):
-            a, ra = values[own[k]], own_rows[k]
-            for j in range(n_dense):
-                with_dense[j] += a * dense[ra, j]
-        for part, total in (
-            (with_dense, gram[column, :n_dense]),
-            (with_sparse[column:], gram[column, n_dense + column :]),
-        ):
-            for j in range(len(part)):
-                total[j] += part[j]
-                part[j] = 0
+        for k in range(np.uint64(starts[column]), np.uint64(starts[column + 1])):
+            value = values[entries[k]]
+            for i in range(np.uint64(entries[k]), np.uint64(ends[rows[k]])):
+                sums[columns[i]] += value * values[i]
+        part, total = sums[column:], gram[column, n_dense + column :]
+        for j in range(len(part) * (starts[column] < starts[column + 1])):
+            total[j] += part[j]
+            part[j] = 0
+
+
+@kernel
+def _add_mixed_products(starts: Host, rows: Host, factors: Host, block: Host, tile: Host, gram: Host) -> None:
+    """A few dense columns at a time, so that they stay in the L2 cache."""
+    for first in range(0, gram.shape[1] - len(gram), TILE):
+        for row in range(len(block)):
+            own = block[row, first:]
+            for j in range(TILE):
+                tile[row, j] = own[j]
+        for column in range(len(gram)):
+            add_tile_rows(gram, column * gram.shape[1] + first, tile, rows, factors, starts[column], starts[column + 1])
 
 
 def add_sparse_products(
-    counts: Csr, rare_of_gene: Host, block: Host, dense: Host, features: Host, shares: Host, smooth: Host, gram: Host
+    counts: Csr, rare_of_gene: Host, block: Host, features: Host, shares: Host, smooth: Host, gram: Host
 ) -> None:
-    """Write the last columns of `block` as `S + F @ smooth`, S having the pattern of `counts`, and let A = [S, F].
+    """`block` is `[D, S + F @ smooth]`, where D's width is a multiple of `TILE` and S has the pattern of `counts`.
 
-    Row r of F holds `shares[r]` at the rising `features[r]`. Adds `A.T @ dense` and the upper triangle of
-    `A.T @ A`, side by side, to `gram`.
+    Row r of F holds `shares[r]` at the rising `features[r]`. With `A = [S, F]`, this adds `A.T @ D` and the
+    upper triangle of `A.T @ A`, side by side, to `gram`.
     """
     capacity = len(counts.genes) + shares.size + 1
     columns, values, ends = (
@@ -114,10 +103,8 @@ def add_sparse_products(
     )
     pattern = frozen(counts.genes, np.uint32), frozen(counts.offsets), rare_of_gene.view(np.uint32)
     _split_off(*pattern, block, features, shares, smooth, columns, values, ends)
-    starts, entries, rows = (
-        np.zeros(len(gram) + 2, np.int64),
-        np.empty(ends[-1], np.uint32),
-        np.empty(ends[-1], np.uint32),
-    )
-    _by_column(columns, ends, starts, entries, rows)
-    _add_products(columns, values, ends, starts, entries, rows, dense, np.zeros(gram.shape[1], np.float32), gram)
+    starts, factors = np.zeros(len(gram) + 2, np.int64), np.empty(ends[-1], np.float32)
+    entries, rows = np.empty((2, ends[-1]), np.uint32)
+    _by_column(columns, values, ends, starts, entries, rows, factors)
+    _add_sparse_products(columns, values, ends, starts, entries, rows, np.zeros(len(gram), np.float32), gram)
+    _add_mixed_products(starts, rows, factors, block, np.empty((len(block), TILE), np.float32), gram)

@@ -23,6 +23,7 @@ kernel = _compiler(cache=True, nogil=True, fastmath=False)
 
 # Python never calls helpers, and leaving out their wrappers shortens the first compilation.
 helper = _compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath=False)
+inlined = _compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath=False, forceinline=True)
 summing_helper = _compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath={"reassoc", "contract"})
 """May reorder its additions, without which a sum cannot be vectorized."""
 

@@ -1,21 +1,10 @@
 """Kernels that turn other layouts of a matrix into rows with rising indices."""
 
-from typing import Any
-
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from sct_gpu.backends.cpu.jit import frozen, kernel
+from sct_gpu.backends.cpu.vectors import lowest_bit
 from sct_gpu.backends.protocol import Csr, Host
-
-
-@intrinsic
-def _lowest_bit(_context: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], context.get_constant(types.boolean, True))
-
-    return word(word), generate
 
 
 @kernel
@@ -40,7 +29,7 @@ def _sort_rows(
             word = present[block]
             present[block] = 0
             while word:
-                gene = np.uint32(block * 64 + _lowest_bit(word))
+                gene = np.uint32(block * 64 + lowest_bit(word))
                 word &= word - 1
                 out_genes[filled], out_values[filled] = gene, dense[gene]
                 dense[gene] = 0

@@ -9,16 +9,15 @@ import math
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
-from sct_gpu.backends.cpu.jit import helper, kernel, summing_helper
+from sct_gpu.backends.cpu.jit import helper, inlined, kernel, summing_helper
+from sct_gpu.backends.cpu.vectors import add_2
 from sct_gpu.backends.protocol import Host
 
 ZERO, ONE = np.float32(0), np.float32(1)
 SCRATCH_VECTORS = 4
 MOST_EXPONENT = np.float32(40)
+LN2, SQRT_HALF_BITS = math.log(2), int(np.sqrt(0.5).view(np.int64))
 CUT_SEARCH_BLOCK = 128
 TABULATED_COUNTS = 1024
 
@@ -39,12 +38,26 @@ def _pearson(y: np.float32, mu: np.float32, a: np.float32, floor: np.float32) ->
     return (y - mu) * (ONE / np.sqrt(max(mu * (ONE + a * mu), floor)))
 
 
-@helper
+@inlined
+def _log(x: float) -> float:
+    """Of a positive, normal number, to 1e-13 relative. Unlike the C library's, it is vectorized."""
+    bits = np.float64(x).view(np.int64)
+    exponent = (bits - SQRT_HALF_BITS) >> 52
+    fraction = np.int64(bits - (exponent << 52)).view(np.float64)
+    s = (fraction - 1) / (fraction + 1)
+    t = s * s
+    series = 1 / 3 + t * (1 / 5 + t * (1 / 7 + t * (1 / 9 + t * (1 / 11 + t * (1 / 13 + t / 15)))))
+    return np.int32(exponent) * LN2 + 2 * s * (1 + t * series)
+
+
+@inlined
 def _deviance(count: np.float32, mean: np.float32, dispersion: np.float32) -> np.float32:
     y, mu, a = np.float64(count), np.float64(mean), np.float64(dispersion)
-    half = y * math.log(y / max(mu, 1e-30)) if y > 0 else 0.0
-    half -= (y + 1 / a) * math.log1p(a * (y - mu) / (1 + a * mu)) if a > 0 else y - mu
-    return np.float32(math.copysign(math.sqrt(max(2 * half, 0.0)), y - mu))
+    step = (y - mu) / (1 + a * mu)
+    ratio = max(1 + a * step, 1e-300)
+    damping = _log(ratio) / (ratio - 1) if ratio != 1 else 1.0  # log1p(a*step) / (a*step), also at a = 0
+    half = y * _log(max(y, 1e-30) / max(mu, 1e-30)) - (1 + a * y) * step * damping
+    return np.copysign(np.sqrt(np.float32(max(2 * half, 0.0))), count - mean)
 
 
 @helper
@@ -73,21 +86,6 @@ def _grow(n: int, tilted: bool, depth: np.float32, growth: Host) -> None:
     else:
         for i in range(n):
             growth[i] = depth
-
-
-@intrinsic
-def _add_pair(_context: Any, target: Any, _at: Any, source: Any, _i: Any) -> Any:
-    """`target[at] += source[i]` for rows of two doubles, in one vector addition, which Numba would not use."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointers = []
-        for kind, array, row in ((signature.args[k], arguments[k], arguments[k + 1]) for k in (0, 2)):
-            data = context.make_array(kind)(context, builder, array).data
-            pairs = builder.bitcast(data, ir.VectorType(ir.DoubleType(), 2).as_pointer())
-            pointers.append(builder.gep(pairs, [row]))
-        builder.store(builder.fadd(*(builder.load(p, align=8) for p in pointers)), pointers[0], align=8)
-
-    return types.void(target, types.int64, source, types.int64), generate
 
 
 @summing_helper
@@ -201,7 +199,7 @@ def add_residual_sums(
             any_cut |= max(z[i], -z0[i]) > nearer_clip
         sums = ranked[s]
         for i in range(len(y)):
-            _add_pair(sums, row_genes[i], changes, i)
+            add_2(sums, 2 * row_genes[i], 1.0, changes, 2 * i)
 
         for start in range(0, len(y) * any_cut, CUT_SEARCH_BLOCK):
             block = slice(start, min(start + CUT_SEARCH_BLOCK, len(y)))

@@ -6,6 +6,7 @@ Indices come in unsigned and loops run over slices from zero: Numba then omits i
 import numpy as np
 
 from sct_gpu.backends.cpu.jit import helper, kernel, summing_helper
+from sct_gpu.backends.cpu.vectors import add_32
 from sct_gpu.backends.protocol import MAX_COUNT, Flaw, Host
 
 _BAD_INDEX, _UNORDERED, _BAD_VALUE, _FRACTIONAL = (int(flaw) for flaw in Flaw)
@@ -115,8 +116,6 @@ def add_depth_moments(
             picked[n_picked] = i
             n_picked += slots[row_genes[i]] >= 0
         for j in range(n_picked):
-            value, target = row_values[picked[j]], np.uint32(slots[row_genes[picked[j]]])
+            value, first = row_values[picked[j]], slots[row_genes[picked[j]]] * order
             for block in range(0, order, 32):
-                for k in range(32):
-                    at = np.uint32(block + k)
-                    sums[target, at] += value * chebyshev[at]
+                add_32(sums, first + block, value, chebyshev, block)

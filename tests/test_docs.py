@@ -1,0 +1,86 @@
+"""The code in the docs runs, and the benchmarks too, at a tiny size."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import anndata as ad
+import pytest
+import scanpy as sc
+from sklearn.metrics import adjusted_rand_score
+from support import same_result
+
+from sct_gpu.synthetic import synthetic_counts
+
+ROOT = Path(__file__).parents[1]
+# What scanpy and its dependencies warn of is not ours to hold.
+pytestmark = [
+    pytest.mark.filterwarnings(f"ignore::{kind}Warning")
+    for kind in ("Future", "Deprecation", "PendingDeprecation", "Import")
+]
+
+
+def run_python_of(page):
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)), names)
+    return names
+
+
+def test_readme_on_to_markers_and_a_saved_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (counts := synthetic_counts(400, 2000, n_types=3)).write_h5ad("counts.h5ad")
+    adata = run_python_of("README.md")["adata"]
+    assert adata.obsp["connectivities"].nnz
+    sc.tl.rank_genes_groups(adata, "cell_type", method="wilcoxon")
+    marker, own = sc.get.rank_genes_groups_df(adata, "type0")["names"][0], counts.obs["cell_type"] == "type0"
+    assert counts[own, marker].X.mean() > 3 * counts[~own, marker].X.mean()
+    adata.write_h5ad("saved.h5ad")
+    same_result(ad.read_h5ad("saved.h5ad"), adata)
+
+
+def test_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_python_of("docs/tutorial.md")
+    assert adjusted_rand_score(names["adata"].obs["cell_type"], names["adata"].obs["leiden"]) > 0.9
+    assert names["new_cells"].obsm["X_sct"].shape == (100, 1000)
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings], (
+                page,
+                anchor,
+            )
+
+
+def benchmark(name, *arguments, **environment):
+    if sys.platform != "linux":
+        pytest.skip("the benchmarks read /proc")
+    command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_gpu_command_under_emulation(emulator, tmp_path):
+    flags = ["--cells", "150", "--genes", "400", "--depth", "300", "--tests", "tests/test_stored_models.py"]
+    benchmark("gpu", *flags, "--out", tmp_path, PYTHONPATH=str(ROOT / "tests" / "emulator"))
+    report = json.loads((tmp_path / "gpu.json").read_text())
+    assert (report["device"], report["checks"]["tests"]) == ("emulated GPU", "passed")
+    assert {"add_histogram", "solve_dispersions", "dense_residuals", "corrected_counts"} <= set(
+        report["runs"][0]["kernels"]
+    )
+    assert "of a copy" in (tmp_path / "gpu.md").read_text()
+
+
+def test_disk_benchmark(tmp_path):
+    assert "largest gap on 200 rows" in benchmark(
+        "disk", "--cells", 300, "--no-formats", "--folder", tmp_path, "--backend", "cpu"
+    )
