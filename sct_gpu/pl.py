@@ -70,7 +70,7 @@ def parameters(
     ax.plot(curve["gmean"], curve[parameter], color=BLUE, label="Regularized")
     if parameter == "theta" and len(curve):
         ax.set_yscale("log")
-    ax.legend(frameon=False, markerscale=3, fontsize="small", loc="upper left")
+    ax.legend(frameon=False, markerscale=3, fontsize="small", loc="lower right")
     return ax
 
 

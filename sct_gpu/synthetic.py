@@ -58,11 +58,13 @@ def synthetic_counts(
         entries = slice(filled, filled := filled + len(block.values))
         values[entries], genes[entries] = block.values, block.genes
         offsets[start + 1 : start + 1 + len(own)] = block.offsets[1:] + entries.start
-    if not device:
+    if device:
+        values, genes = values[:filled].copy(), genes[:filled].copy()
+    else:
         values.resize(filled, refcheck=False)
         genes.resize(filled, refcheck=False)
     offsets = offsets.astype(np.int32 if filled < 2**31 else np.int64)
-    counts: Any = sparse_module(device).csr_matrix((values[:filled], genes[:filled], offsets), shape=(n_cells, n_genes))
+    counts: Any = sparse_module(device).csr_matrix((values, genes, offsets), shape=(n_cells, n_genes))
     types = pd.Categorical.from_codes(cell_type, pd.Index([f"type{i}" for i in range(n_types)]))
     obs = pd.DataFrame({"cell_type": types}, pd.Index([f"cell{i}" for i in range(n_cells)]))
     return AnnData(counts, obs, pd.DataFrame(index=pd.Index([f"gene{i}" for i in range(n_genes)])))

@@ -225,6 +225,12 @@ def test_any_chunks_and_threads(adata, backend, chunk_size, n_jobs, monkeypatch)
     same_result(found, normalized(adata, fit_cells=200))
 
 
+def test_threads_stay_within_the_affinity(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 5, 9}, raising=False)
+    threads = [sct_gpu.backends.select_backend("cpu", n_jobs).n_threads for n_jobs in (None, -1, -2, -9, 2, 64)]
+    assert threads == [3, 3, 2, 1, 2, 3]
+
+
 @pytest.mark.filterwarnings("ignore:.*names are not unique")
 def test_names_are_never_rewritten(adata, tmp_path):
     clean = normalized(adata)

@@ -30,7 +30,7 @@ def assert_is_pca_of(adata, residuals, n_comps):
     ids=lambda options: "-".join(options),
 )
 def test_from_counts_and_model_alone(backend, options, monkeypatch):
-    adata = small_counts(2500, 300)
+    adata = sct_gpu.tl.thin(small_counts(2500, 300), fraction=0.3)
     residuals = normalized(adata, n_top_genes=250, **options).obsm["X_sct"]
     result = normalized(adata, n_top_genes=250, store_residuals=False, **options)
     assemble, shortcuts = covariance._assemble, []

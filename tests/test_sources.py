@@ -86,6 +86,7 @@ WRITERS = {
     "Excel": lambda a, folder: formats.table(a, folder / "in.CSV", ";", "\r\n", start="\ufeff", corner=None),
     "old Mac": lambda a, folder: formats.table(a, folder / "in.txt", "\t", "\r"),
     "R": lambda a, folder: formats.table(a, folder / "in.txt", " ", corner=None, quote='"'),
+    "spaced": lambda a, folder: formats.table(a, folder / "in.csv", ", "),
     "trailing": lambda a, folder: formats.table(a, folder / "in.csv", end=","),
 }
 
@@ -117,6 +118,8 @@ def test_table_orientation(adata, tmp_path):
         ("x,0,0\ny,1,3\n", "needs names"),
         ("My counts\ng,a,b\nx,1,2\n", "line 2 holds no counts"),
         ("g,a,b,c,d\nx,1,2\n", "header has 5 fields"),
+        ("g,a,b\nx,1,2\ny,3,0\nTotal,4,2\n", "'Total' holds the totals"),
+        ("g,a,b,sum\nx,1,2,3\ny,3,0,3\n", "'sum' holds the totals"),
         ("", "cannot be read"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from sct_gpu.backends.cpu import baselines, layouts, newton, residuals, summaries
+from sct_gpu.backends.cpu import baselines, corrected, layouts, newton, residuals, summaries
 from sct_gpu.backends.cpu.layouts import kernel_arguments
 from sct_gpu.backends.protocol import Cells, Columns, Csr, Flaw, Genes, Host, Likelihood, Plan, ResidualSums, T
 from sct_gpu.backends.threads import run_together
@@ -16,12 +16,11 @@ from sct_gpu.backends.threads import run_together
 CHUNK_ENTRIES = 1 << 20  # with its outputs, a chunk then stays in the last-level cache
 SPARE_BYTES = 192 << 20
 GENES_PER_THREAD = 256
-_SMALL_COUNTS = np.arange(residuals.TABULATED_COUNTS)
-STORED_COUNTS = {False: _SMALL_COUNTS.astype(np.float32), True: np.log1p(_SMALL_COUNTS).astype(np.float32)}
+SCRATCH_VECTORS = 4
 
 
 def _scratch(length: int) -> Host:
-    return np.empty((residuals.SCRATCH_VECTORS, length), np.float32)
+    return np.empty((SCRATCH_VECTORS, length), np.float32)
 
 
 def _words(table: Host) -> Host:
@@ -155,7 +154,7 @@ class CpuBackend:
         longest = _longest_row(counts)
         clips = ranking_clips, np.float32(output_clip)
         scratch = _scratch(longest), np.empty(longest, np.uint64), np.empty(2 * longest)
-        model = genes._replace(table=_words(genes.table))
+        model = _words(genes.table), genes.tilt, genes.floor, genes.deviance
         residuals.add_residual_sums(*kernel_arguments(counts), *cells, *model, *clips, *scratch, *sums)
 
     def dense_residuals(self, counts: Csr, cells: Cells, columns: Columns, scaled: bool, out: Host) -> None:
@@ -180,7 +179,7 @@ class CpuBackend:
         capacity = len(counts.values) + counts.n_rows * most_lifted + 1
         values, indices = np.empty(capacity, np.float32), np.empty(capacity, np.int32)
         offsets = np.zeros(counts.n_rows + 1, np.int64)
-        residuals.corrected_counts(
+        corrected.corrected_counts(
             *kernel_arguments(counts),
             cells.sample,
             cells.depth,
@@ -188,7 +187,7 @@ class CpuBackend:
             genes.tilt,
             *kernel_arguments(abundant),
             logged,
-            STORED_COUNTS[logged],
+            corrected.STORED_COUNTS[logged],
             _scratch(longest),
             np.empty(longest, np.uint64),
             np.zeros((4, counts.n_genes + 1), np.uint32),

@@ -1,4 +1,7 @@
-"""How the CPU kernels are compiled."""
+"""How the CPU kernels are compiled.
+
+Numba's cache notices changes to a kernel's own file only. After editing a shared helper, delete the `__pycache__` here.
+"""
 
 import functools
 from collections.abc import Callable

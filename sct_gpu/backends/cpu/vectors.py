@@ -1,7 +1,4 @@
-"""Operations that Numba's optimizer does not find by itself, written in LLVM's IR.
-
-Numba's cache notices changes to a kernel's own file only. After editing this one, delete the `__pycache__` beside it.
-"""
+"""Operations that Numba's optimizer does not find by itself, written in LLVM's IR."""
 
 from typing import Any
 
