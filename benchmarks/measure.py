@@ -1,5 +1,6 @@
 """Time, peak memory and bandwidth."""
 
+import ctypes
 import gc
 import logging
 import platform
@@ -46,23 +47,24 @@ class _Stages(logging.Handler):
 
 
 def measure(call: Callable[..., Any], setup: Callable[[], Any] | None = None, repeats: int = 3) -> Run:
-    """The fastest of some runs. `setup` makes the argument, and is not timed."""
-    log, best, result = logging.getLogger("sct_gpu"), None, None
+    """The least time and the most memory of some runs. `setup` makes the argument, and is not timed."""
+    log, runs, result = logging.getLogger("sct_gpu"), [], None
     log.setLevel(logging.DEBUG)
     for _ in range(repeats):
         result = arguments = None
         arguments = () if setup is None else (setup(),)
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier run freed would be reused unseen
         log.addHandler(stages := _Stages())
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before, start = _status_bytes("VmRSS"), time.perf_counter()
         with warnings.catch_warnings(action="ignore"):
             result = call(*arguments)
-        run = time.perf_counter() - start, _status_bytes("VmHWM") - before, dict(stages.seconds)
+        runs.append(Run(time.perf_counter() - start, _status_bytes("VmHWM") - before, dict(stages.seconds)))
         log.removeHandler(stages)
-        best = run if best is None or run[0] < best[0] else best
         result = arguments[0] if result is None and arguments else result
-    return Run(*best, result)
+    best = min(runs, key=lambda run: run.seconds)
+    return Run(best.seconds, max(run.extra_bytes for run in runs), best.stages, result)
 
 
 def measure_python(code: str, *arguments: object) -> Run:
