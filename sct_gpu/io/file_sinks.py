@@ -28,7 +28,7 @@ class ArrayWriter:
             layout = {"chunks": (rows // 16,), "maxshape": (None,)} if grows else {}
             self._step, self.array = 1, group.create_dataset(key, shape, dtype, **layout)
         else:
-            self._step, packing = chunks[0], _zarr_codec(group) if pack else None
+            self._step, packing = chunks[0], _zarr_codec() if pack else None
             self.array = group.create_array(key, shape=shape, dtype=dtype, chunks=chunks, compressors=packing)
         self.array.attrs.update({"encoding-type": "array", "encoding-version": "0.2.0"})
 
@@ -57,14 +57,11 @@ class ArrayWriter:
             self.append(self._waiting.pop())
 
 
-def _zarr_codec(group: Any) -> Any:
+def _zarr_codec() -> Any:
     """Several times faster than Zarr's default, Zstandard."""
-    import numcodecs
-    import zarr.codecs
+    from zarr.codecs import BloscCodec
 
-    if group.metadata.zarr_format == 2:
-        return numcodecs.Blosc(cname="lz4")
-    return zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
+    return BloscCodec(cname="lz4", shuffle="shuffle")
 
 
 class DenseInFile:

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,7 +51,7 @@ def new_store(target: Path) -> Iterator[Any]:
         if target.suffix == ".zarr":
             import zarr
 
-            root = zarr.open_group(draft, mode="w", zarr_format=getattr(anndata.settings, "zarr_write_format", 3))
+            root = zarr.open_group(draft, mode="w", zarr_format=3)
         else:
             # Without a chunk cache, a full disk fails the write itself, rather than a later flush.
             root = h5py.File(draft, "w", rdcc_nbytes=0)
@@ -91,7 +92,7 @@ def _copy(group: Any, key: str, stored: Stored, settings: Settings) -> None:
     kind = node.attrs.get("encoding-type")
     if in_hdf5 and isinstance(group, h5py.Group):
         group.copy(node, key, expand_external=True)
-    elif not in_hdf5 and not isinstance(group, h5py.Group) and node.metadata.zarr_format == group.metadata.zarr_format:
+    elif not in_hdf5 and not isinstance(group, h5py.Group) and node.metadata.zarr_format == 3:
         shutil.copytree(_folder(node), _folder(group) / key, copy_function=shutil.copyfile)
     elif kind in ("csr_matrix", "csc_matrix"):
         _write_source(group, key, stored.source, settings)
@@ -119,7 +120,8 @@ def _write(group: Any, key: str, value: Any, settings: Settings) -> None:
 
 def write_rest(root: Any, data: Dataset, settings: Settings) -> None:
     """Everything that the store does not hold yet."""
-    with anndata.settings.override(allow_write_nullable_strings=True):
+    with anndata.settings.override(allow_write_nullable_strings=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "zarr v3 autosharding")  # anndata 0.12 announces a default that suits us
         for key in ("obs", "var", "uns", "X"):
             _write(root, key, getattr(data, key), settings)
         for mapping in MAPPINGS:
