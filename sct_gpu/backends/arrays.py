@@ -33,6 +33,15 @@ def to_host(array: Any) -> Any:
     return array.get() if on_device(array) else array
 
 
+def aligned_zeros(xp: ModuleType, shape: tuple[int, ...]) -> Array:
+    """Float64, from the start of a cache line, so that no vector addition straddles two. CuPy's always are."""
+    if xp is not np:
+        return xp.zeros(shape)
+    size = int(np.prod(shape))
+    room = np.zeros(size + 8)
+    return room[-room.ctypes.data % 64 // 8 :][:size].reshape(shape)
+
+
 def row_of_entries(offsets: Array) -> Array:
     if not on_device(offsets):
         return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))

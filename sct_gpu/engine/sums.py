@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from sct_gpu.backends.arrays import aligned_zeros
 from sct_gpu.backends.protocol import Backend, Cells, Genes, Host, ResidualSums
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.stream import Stream
@@ -104,7 +105,7 @@ def gene_sums(
 def _depth_moments(
     sample: Host, position: Host, slot: Host, shape: tuple[int, ...], backend: Backend, chunks: Iterable[Chunk]
 ) -> Host:
-    moments, slots = backend.xp.zeros(shape), backend.upload(slot)
+    moments, slots = aligned_zeros(backend.xp, shape), backend.upload(slot)
     for chunk in chunks:
         per_row = backend.upload(sample[chunk.rows]), backend.upload(position[chunk.rows])
         backend.add_depth_moments(chunk.counts, *per_row, slots, moments)

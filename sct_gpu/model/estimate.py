@@ -60,7 +60,7 @@ def estimate_v2(
             block = slice(first, first + size)
             ties = () if trend == "blocks" else (dispersion[block],)
             order = first + np.lexsort((*ties, intercept[block].round(10)))
-            expected[order] = running_median(dispersion[order])
+            expected[order] = running_median(dispersion[order], backend.n_threads)
     intercept, last_converged = solve(backend.solve_intercepts, expected)
     theta = np.maximum(inverse(dispersion), LEAST_THETA)
     return Estimates(theta, intercept, np.full(len(mean), LN10), first_converged & converged & last_converged)

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from sct_gpu.backends.protocol import Host
+from sct_gpu.backends.threads import map_ordered
 
 CUT = 4.0
 WINDOW_ENTRIES = 1 << 17
@@ -26,7 +27,7 @@ def kernel_regression(x: Host, values: Host, weights: Host, sd: float, at: Host)
     return (sums[:, 1:] / sums[:, :1])[query_of]
 
 
-def running_median(values: Host) -> Host:
+def running_median(values: Host, n_threads: int = 1) -> Host:
     """Over a tenth of the values and at least 100, with weights that fall off like a normal density."""
     k = len(values)
     half = int(min(k, max(k / 10, 100)) // 2)
@@ -39,10 +40,13 @@ def running_median(values: Host) -> Host:
     shift = window.bit_length()
     ranks = np.empty(k, np.int32 if k << shift < 2**31 else np.int64)
     ranks[order] = np.arange(k) << shift
-    windows, medians = sliding_window_view(ranks, window), []
-    batch = WINDOW_ENTRIES // window + 1
-    for start in range(0, len(windows), batch):
+    windows, batch = sliding_window_view(ranks, window), WINDOW_ENTRIES // window + 1
+
+    def medians_from(start: int) -> Host:
         keys = np.sort(windows[start : start + batch] | np.arange(window, dtype=ranks.dtype))
         seen = np.cumsum(weights.take(keys & ((1 << shift) - 1)), axis=1)
-        medians.append(values[order[keys[np.arange(len(keys)), (seen < 0.5).sum(axis=1)] >> shift]])
+        return values[order[keys[np.arange(len(keys)), (seen < 0.5).sum(axis=1)] >> shift]]
+
+    starts = range(0, len(windows), batch)
+    medians = list(map_ordered(medians_from, starts, n_threads) if len(starts) > 1 else map(medians_from, starts))
     return np.pad(np.concatenate(medians), (window // 2, window - 1 - window // 2), mode="edge")
