@@ -19,6 +19,7 @@ import numpy as np
 import scipy.sparse
 from anndata import AnnData
 
+from sct_gpu.backends.cuda.detect import why_no_gpu
 from sct_gpu.backends.threads import count_threads, run_together
 
 PRINT_PEAK = "print(open('/proc/self/status').read())"
@@ -96,6 +97,10 @@ def shallow_copy(adata: AnnData) -> AnnData:
     """sct_gpu never writes to a matrix, so they can be shared."""
     layers = {name: layer for name, layer in adata.layers.items() if name is not None}
     return AnnData(adata.X, adata.obs.copy(), adata.var.copy(), dict(adata.uns), obsm=dict(adata.obsm), layers=layers)
+
+
+def available_backends() -> list[str]:
+    return ["cpu"] if why_no_gpu() else ["cpu", "cuda"]
 
 
 def describe_host() -> str:

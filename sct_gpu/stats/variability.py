@@ -38,7 +38,13 @@ def _standardized_variance(counts: GeneCounts, n_cells: int, span: float) -> Hos
     if varies.sum() * span < 4:
         raise ValueError(f"A batch of {n_cells:,} cells has {varies.sum():,} genes that vary, too few for span={span}.")
     trend = loess(np.log10(mean[varies]), np.log10(variance[varies]), span=span, degree=2)
-    trend.fit()
+    try:
+        trend.fit()
+    except ValueError as error:  # its message is LINPACK's, as bytes
+        raise ValueError(
+            f"No loess trend fits {n_cells:,} cells, because too many genes have the same few counts in them. "
+            f"Drop rarely detected genes, merge small batches, or raise span={span}."
+        ) from error
     expected[varies] = 10**trend.outputs.fitted_values
     cut = counts._replace(value=np.minimum(counts.value, (np.sqrt(expected * n_cells) + mean)[counts.gene]))
     return (n_cells * mean**2 + cut.sum(np.square) - 2 * cut.sum() * mean) / ((n_cells - 1) * expected)
