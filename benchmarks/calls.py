@@ -136,7 +136,9 @@ def _drop_ins(counts: Callable[[], AnnData], normalized: Callable[[], AnnData]) 
         ("normalize_pearson_residuals_pca", variable, {}),
         ("recipe_pearson_residuals", variable, {"n_top_genes": min(1000, counts().n_vars)}),
     ):
-        ours, theirs = (partial(getattr(one.pp, name.split(",")[0]), **options) for one in (experimental, sc.experimental))
+        ours, theirs = (
+            partial(getattr(one.pp, name.split(",")[0]), **options) for one in (experimental, sc.experimental)
+        )
         yield Call(f"experimental.pp.{name}", given, ours, (theirs,))
 
 

@@ -13,7 +13,15 @@ from anndata import AnnData
 
 from benchmarks.calls import Call, Job, all_calls
 from benchmarks.inputs import INPUTS, MANY_SAMPLES, make_input
-from benchmarks.measure import available_backends, describe_host, host_bandwidth, markdown, measure, n_bytes, shallow_copy
+from benchmarks.measure import (
+    available_backends,
+    describe_host,
+    host_bandwidth,
+    markdown,
+    measure,
+    n_bytes,
+    shallow_copy,
+)
 
 HEADER = ["Call", "Seconds", "Over floor", "Extra GB", "Peer seconds", "Faster by"]
 SECONDS_WORTH_REPEATING = 10

@@ -254,10 +254,9 @@ def test_dense_residuals(kernels, variant, n_genes, width, scaled):
 
 
 def check_corrected(kernels, case):
-    abundant = rows_of(case.genes.table[..., 0] > 0.5)
+    means = case.genes.table[..., 0]
     parts = [
-        uploaded(kernels, part)
-        for part in (rows_of(case.y), case.cells, case.genes, abundant._replace(values=0 * abundant.values))
+        uploaded(kernels, part) for part in (rows_of(case.y), case.cells, case.genes, rows_of(means * (means > 0.5)))
     ]
     counts, logs = (to_scipy(kernels, kernels.corrected_counts(*parts, logged)) for logged in (False, True))
     assert counts.has_canonical_format

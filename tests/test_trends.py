@@ -14,19 +14,18 @@ quick = settings(derandomize=True, max_examples=40, deadline=None, database=None
 
 
 def test_uniforms_and_cell_draw_are_rs():
-    stream = draw.uniforms(42)
-    close([next(stream) for _ in range(3)], [0.9148060435, 0.9370754133, 0.2861395348], 1e-9)  # set.seed(42); runif(3)
-    assert list(draw.draw_cells(draw.uniforms(42), 100_000, 3) + 1) == [61413, 54425, 99556]  # sample(1e5, 3)
+    close(draw.Uniforms(42).peek(3), [0.9148060435, 0.9370754133, 0.2861395348], 1e-9)  # set.seed(42); runif(3)
+    assert list(draw.draw_cells(draw.Uniforms(42), 100_000, 3) + 1) == [61413, 54425, 99556]  # sample(1e5, 3)
 
 
 @quick
 @given(n=st.integers(2, 300), seed=st.integers(0, 99))
 def test_weighted_draw(n, seed):
-    weights, stream = np.random.default_rng(seed).lognormal(0, 3, n), draw.uniforms(seed)
+    weights, stream = np.random.default_rng(seed).lognormal(0, 3, n), iter(draw.Uniforms(seed).peek(n))
     left, expected = list(np.argsort(-weights)), []
     for _ in range(n - 1):
         expected.append(left.pop(np.searchsorted(np.cumsum(weights[left]), next(stream) * weights[left].sum())))
-    assert list(draw.draw_weighted(draw.uniforms(seed), weights, n - 1)) == expected
+    assert list(draw.draw_weighted(draw.Uniforms(seed), weights, n - 1)) == expected
 
 
 def test_chances_add_up_to_seurats_draw():

@@ -196,4 +196,4 @@ class Backend(Protocol):
         """Fill `out`. With `scaled`, it holds a factor for each mean on entry."""
 
     def corrected_counts(self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool) -> Csr:
-        """Counts as at depth 1. `abundant` lists, per sample, the genes whose zeros can become positive."""
+        """Counts as at depth 1. `abundant` has, per sample, the means of the genes whose zeros can become positive."""

@@ -57,6 +57,8 @@ def _add(*sums: Any) -> Any:
 
 
 class DaskStream:
+    is_resident = False
+
     def __init__(self, source: DaskSource, settings: Settings, width: int) -> None:
         self.name, self.shape, self._progress = source.name, source.shape, settings.progress
         self._meta, self._blocks = source.array._meta, source.array.to_delayed().ravel()

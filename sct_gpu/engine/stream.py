@@ -36,6 +36,10 @@ class Stream(Protocol):
     shape: tuple[int, int]
     backend: Backend
 
+    @property
+    def is_resident(self) -> bool:
+        """Whether a pass finds all chunks on the back end."""
+
     def sum(self, label: str, task: Task[S], sums_bytes: int = 0) -> S:
         """`sums_bytes` is the size of a task's sums, which limits how many tasks run at once."""
 
@@ -101,6 +105,10 @@ class LocalStream:
         self.shape = self._starts[-1], self.shape[1]
         self._kept: dict[int, Chunk] = {}
         self._spare_bytes, self._lock = self._plan.spare_bytes, threading.Lock()
+
+    @property
+    def is_resident(self) -> bool:
+        return len(self._kept) == len(self._pieces)
 
     def only(self, rows: Host) -> Self:
         if len(rows) == self.shape[0]:

@@ -1,6 +1,6 @@
 """The cells and genes that the raw estimates are made on, drawn from the same random stream as Seurat's."""
 
-from collections.abc import Iterator
+import functools
 
 import numpy as np
 
@@ -10,34 +10,42 @@ GRID = 512
 EXPECTED_GENES = 2000
 
 
-def uniforms(seed: int) -> Iterator[float]:
-    """What R's default generator gives after `set.seed(seed)`."""
+@functools.lru_cache(maxsize=1)
+def _twister_key(seed: int) -> Host:
+    """Cached, as each sample starts the same stream anew."""
     state, states = seed % 2**32, []
     for _ in range(51 + 624):
         state = (69069 * state + 1) % 2**32
         states.append(state)
-    twister = np.random.MT19937(0)
-    twister.state = {"bit_generator": "MT19937", "state": {"key": np.array(states[51:], np.uint32), "pos": 624}}
-    while True:
-        yield from (twister.random_raw(4096) / 2**32).tolist()
+    return np.array(states[51:], np.uint32)
 
 
-def draw_cells(stream: Iterator[float], n_cells: int, size: int) -> Host:
+class Uniforms:
+    """What R's default generator gives after `set.seed(seed)`."""
+
+    def __init__(self, seed: int) -> None:
+        self._key, self._used = _twister_key(seed), 0
+
+    def peek(self, n: int) -> Host:
+        twister = np.random.MT19937(0)
+        twister.state = {"bit_generator": "MT19937", "state": {"key": self._key, "pos": 624}}
+        return twister.random_raw(self._used + n)[self._used :] / 2**32
+
+    def skip(self, n: int) -> None:
+        self._used += n
+
+
+def draw_cells(random: Uniforms, n_cells: int, size: int) -> Host:
     """Positions without replacement, in the order drawn."""
+    from sct_gpu.backends.cpu.sequential import pick_evenly
+
     if n_cells <= size:
         return np.arange(n_cells)
-    moved: dict[int, int] = {}  # the pool, where it differs from 0, 1, 2, ...
-    drawn = []
-    for left in range(n_cells, n_cells - size, -1):
-        bits, pick = (left - 1).bit_length(), left
-        while pick >= left:
-            pick = 0
-            for _ in range(bits // 16 + 1):
-                pick = pick << 16 | int(65536 * next(stream))
-            pick &= (1 << bits) - 1
-        drawn.append(moved.get(pick, pick))
-        moved[pick] = moved.get(left - 1, left - 1)
-    return np.array(drawn)
+    picks, enough = np.empty(size, np.int64), 4 * size
+    while (used := pick_evenly(random.peek(enough), np.arange(n_cells, dtype=np.int32), picks)) < 0:
+        enough *= 2
+    random.skip(used)
+    return picks
 
 
 def robust_spread(x: Host, iqr_per_sd: float) -> float:
@@ -61,13 +69,13 @@ def inverse_density(x: Host) -> Host:
     return 1 / np.maximum(np.interp(x, inner, np.interp(inner, grid, density)), 1e-12)
 
 
-def draw_weighted(stream: Iterator[float], weights: Host, size: int) -> Host:
+def draw_weighted(random: Uniforms, weights: Host, size: int) -> Host:
     """Positions without replacement, in the order drawn.
 
     Rare genes often have equal weights, and their order decides which is drawn. After a heapsort, over 90%
     of the drawn genes are Seurat's; after a stable sort, as few as 62%.
     """
-    from sct_gpu.backends.cpu.per_gene import heap_sort, pick_weighted
+    from sct_gpu.backends.cpu.sequential import heap_sort, pick_weighted
 
     order, picks = np.arange(len(weights)), np.empty(size, np.int64)
     heap_sort(weights, order)
@@ -75,7 +83,8 @@ def draw_weighted(stream: Iterator[float], weights: Host, size: int) -> Host:
     units = np.ceil(weights[order] * (2.0**52 / weights.sum()))
     nodes, before = np.arange((1 << len(units).bit_length()) + 1), np.concatenate([[0], np.cumsum(units)])
     tree = before.take(nodes, mode="clip") - before.take(nodes & (nodes - 1), mode="clip")
-    pick_weighted(units, tree, np.fromiter(stream, np.float64, size), picks)
+    pick_weighted(units, tree, random.peek(size), picks)
+    random.skip(size)
     return order[picks]
 
 

@@ -1,6 +1,6 @@
 """The cells that a model is fitted on or applied to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -37,6 +37,11 @@ class Population:
 
     def take(self, rows: Host) -> "Population":
         return Population(self.sample[rows], self.n_samples, self.depth[rows], self.design[rows])
+
+    def skipping_all_but(self, rows: Host) -> "Population":
+        sample = np.full(len(self.sample), -1, np.int32)
+        sample[rows] = self.sample[rows]
+        return replace(self, sample=sample)
 
     def cells(self, unit_depth: float, covariates: bool = True) -> Cells:
         design = self.design if covariates else np.empty((len(self.depth), 0), np.float32)

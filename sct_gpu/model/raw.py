@@ -33,11 +33,11 @@ def _positions(name: str, given: Host, size: int) -> Host:
     return given
 
 
-def _choose_cells(wanted: Any, rows: Host, n_rows: int, stream: Iterator[float]) -> Host:
+def _choose_cells(wanted: Any, rows: Host, n_rows: int, random: draw.Uniforms) -> Host:
     if wanted is None:
         return rows
     if isinstance(wanted, int):
-        return rows[draw.draw_cells(stream, len(rows), wanted)]
+        return rows[draw.draw_cells(random, len(rows), wanted)]
     chosen = wanted[np.isin(_positions("fit_cells", wanted, n_rows), rows)]
     if len(chosen) < 2:
         raise ValueError(f"fit_cells must name two or more cells with counts in each sample, not {len(chosen)}.")
@@ -45,7 +45,7 @@ def _choose_cells(wanted: Any, rows: Host, n_rows: int, stream: Iterator[float])
 
 
 def _choose_genes(
-    options: FitOptions, abundance: Abundance, detected: Host, stream: Iterator[float]
+    options: FitOptions, abundance: Abundance, detected: Host, random: draw.Uniforms
 ) -> tuple[Host, Host]:
     wanted = options.fit_genes
     if isinstance(wanted, np.ndarray):
@@ -58,7 +58,7 @@ def _choose_genes(
     rarity = draw.inverse_density(abundance.log_gmean(genes))
     if wanted is None:
         return genes, draw.inclusion_chances(rarity)
-    return genes[draw.draw_weighted(stream, rarity, wanted)], np.ones(wanted)
+    return genes[draw.draw_weighted(random, rarity, wanted)], np.ones(wanted)
 
 
 def likelihoods(stream: Stream, cells: Population, genes: list[Host], counts: list[GeneCounts]) -> Iterator[Likelihood]:
@@ -102,7 +102,7 @@ def raw_fits(
 ) -> tuple[list[RawFit], Host]:
     """Also returns the drawn cells, sample by sample in the order drawn."""
     with stage("draw"):
-        uniforms = [draw.uniforms(options.seed) for _ in abundances]
+        uniforms = [draw.Uniforms(options.seed) for _ in abundances]
         drawn = np.concatenate(
             [
                 _choose_cells(options.fit_cells, rows, stream.shape[0], random)
@@ -112,7 +112,10 @@ def raw_fits(
     cells = population
     if len(drawn) < population.sizes.sum():
         rows = np.sort(drawn)
-        stream, cells = stream.only(rows), population.take(rows)
+        if stream.is_resident:  # skipping the others costs less than copying these
+            cells = population.skipping_all_but(rows)
+        else:
+            stream, cells = stream.only(rows), population.take(rows)
         summary = summarize(stream, cells.sample, cells.n_samples, "drawn cells")
 
     genes, weights, counts = [], [], []

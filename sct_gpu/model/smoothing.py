@@ -12,7 +12,7 @@ WINDOW_ENTRIES = 1 << 17
 
 def kernel_regression(x: Host, values: Host, weights: Host, sd: float, at: Host) -> Host:
     """Nadaraya-Watson for each column of `values`, with a Gaussian cut at 4 deviations."""
-    from sct_gpu.backends.cpu.per_gene import SERIES_TERMS, gaussian_sums
+    from sct_gpu.backends.cpu.sequential import SERIES_TERMS, gaussian_sums
 
     order = np.argsort(x, kind="stable")
     points = x[order] / sd

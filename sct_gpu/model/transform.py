@@ -120,6 +120,6 @@ def corrected_output(
     genes = take_genes(match.fitted.at_depth(target_depth), match.model_gene)
     can_lift = genes.table[..., 0] > 0.5
     lengths, lifted = can_lift.sum(axis=1), np.nonzero(can_lift)[1].astype(np.int32)
-    abundant = Csr(np.zeros(len(lifted), np.float32), lifted, running_total(lengths), can_lift.shape[1])
+    abundant = Csr(genes.table[..., 0][can_lift], lifted, running_total(lengths), can_lift.shape[1])
     cells = population.cells(target_depth, covariates=False)
     return SparseOutput(partial(_prepare_corrected, cells, genes, abundant, logged), int(lengths.max()))

@@ -63,7 +63,7 @@ def poisson_test(
         cells = np.flatnonzero(depth > 0)
         if len(cells) > n_cells:
             rarity = draw.inverse_density(np.log10(depth[cells]))
-            cells = np.sort(cells[draw.draw_weighted(draw.uniforms(seed), rarity, n_cells)])
+            cells = np.sort(cells[draw.draw_weighted(draw.Uniforms(seed), rarity, n_cells)])
         if len(cells) < 2:
             raise ValueError(f"{stream.name} has {len(cells)} cells with counts, and the test needs two.")
         drawn = stream.only(cells)

@@ -9,26 +9,19 @@ import numpy as np
 import psutil
 
 from sct_gpu.backends.cpu import baselines, corrected, layouts, newton, residuals, summaries
-from sct_gpu.backends.cpu.layouts import kernel_arguments
+from sct_gpu.backends.cpu.rows import Rows, longest_row
+from sct_gpu.backends.cpu.vectors import LANES
 from sct_gpu.backends.protocol import Cells, Columns, Csr, Flaw, Genes, Host, Likelihood, Plan, ResidualSums, T
 from sct_gpu.backends.threads import run_together
 
-CHUNK_ENTRIES = 1 << 20  # with its outputs, a chunk then stays in the last-level cache
+CHUNK_ENTRIES = 1 << 21  # smaller ones cost Python calls, larger ones leave the last-level cache
 SPARE_BYTES = 192 << 20
 GENES_PER_THREAD = 256
-SCRATCH_VECTORS = 4
 
 
 def _scratch(length: int) -> Host:
-    return np.empty((SCRATCH_VECTORS, length), np.float32)
-
-
-def _words(table: Host) -> Host:
-    return table.view(np.uint64).reshape(table.shape[:2])
-
-
-def _longest_row(counts: Csr) -> int:
-    return int(np.diff(counts.offsets).max(initial=0))
+    """Three rows, each with a vector to spare."""
+    return np.empty((3, length + LANES), np.float32)
 
 
 class CpuBackend:
@@ -73,37 +66,39 @@ class CpuBackend:
 
     def scan(self, counts: Csr) -> tuple[Host, Flaw]:
         totals = np.empty(counts.n_rows)
-        return totals, Flaw(summaries.scan(*kernel_arguments(counts), counts.n_genes, totals))
+        return totals, Flaw(summaries.scan(Rows.of(counts), counts.n_genes, totals))
 
     def sort_rows(self, counts: Csr) -> Csr:
         return layouts.sort_rows(counts)
 
     def row_sums(self, counts: Csr, weights: Host) -> Host:
         sums = np.empty((counts.n_rows, 2))
-        summaries.row_sums(*kernel_arguments(counts), weights, sums)
+        summaries.row_sums(Rows.of(counts), weights, sums)
         return sums
 
     def add_histogram(self, counts: Csr, sample: Host, histogram: Host) -> Host:
         keys = np.empty(len(counts.values), np.int64)
-        return keys[: summaries.add_histogram(*kernel_arguments(counts), sample, histogram, keys)].copy()
+        longest, tables = longest_row(counts), histogram.reshape(len(histogram), -1)
+        scratch = np.empty(longest + LANES, np.uint32), np.zeros(longest // 64 + 1, np.int64)
+        return keys[: summaries.add_histogram(Rows.of(counts), sample, counts.n_genes, tables, *scratch, keys)].copy()
 
     def add_gene_sums(self, counts: Csr, sample: Host, scale: Host, binomial: bool, sums: Host) -> None:
-        small = np.empty(baselines.SMALL_COUNTS)
-        baselines.add_gene_sums(*kernel_arguments(counts), sample, scale, binomial, small, sums)
+        baselines.add_gene_sums(Rows.of(counts), sample, scale, binomial, sums)
 
     def log_scaled(self, counts: Csr, scale: Host) -> Host:
-        (values, _, offsets), out = kernel_arguments(counts), np.empty(len(counts.values), np.float32)
-        baselines.log_scaled(values, offsets, scale, np.empty(baselines.SMALL_COUNTS, np.float32), out)
-        return out
+        out = np.empty(len(counts.values) + LANES, np.float32)
+        baselines.log_scaled(Rows.of(counts), scale, out)
+        return out[:-LANES]
 
     def thinned(self, counts: Csr, keys: Host, chance: Host) -> Host:
         out = np.empty(len(counts.values), np.float32)
-        baselines.thinned(*kernel_arguments(counts), keys, chance, out)
+        baselines.thinned(Rows.of(counts), keys, chance, out)
         return out
 
     def add_depth_moments(self, counts: Csr, sample: Host, position: Host, slot: Host, moments: Host) -> None:
-        scratch = np.empty(moments.shape[2]), np.empty(_longest_row(counts) + 1, np.uint32)
-        summaries.add_depth_moments(*kernel_arguments(counts), sample, position, slot, moments, *scratch)
+        longest = longest_row(counts)
+        scratch = np.empty(moments.shape[2]), _scratch(longest), _scratch(longest).view(np.int32)
+        summaries.add_depth_moments(Rows.of(counts), sample, position, slot, moments, *scratch)
 
     def solve_intercepts(self, likelihood: Likelihood, dispersion: Host) -> tuple[Host, Host]:
         intercept, converged = np.empty(len(dispersion)), np.zeros(len(dispersion), bool)
@@ -139,6 +134,11 @@ class CpuBackend:
     ) -> ResidualSums:
         n_genes = genes.table.shape[1]
         sums = ResidualSums(*(np.zeros((1, n_genes, width)) for width in (2, 2, len(weights) - 1)))
+        spare = -len(depths) % LANES
+        depths, weights = (
+            np.append(depths, depths[-1:].repeat(spare)),
+            np.hstack([weights, np.zeros((len(weights), spare))]),
+        )
         shared = (depths, weights, genes.floor[0], genes.deviance, np.float32(ranking_clip), np.float32(output_clip))
 
         def add(part: slice) -> None:
@@ -151,46 +151,42 @@ class CpuBackend:
     def add_residual_sums(
         self, counts: Csr, cells: Cells, genes: Genes, ranking_clips: Host, output_clip: float, sums: ResidualSums
     ) -> None:
-        longest = _longest_row(counts)
-        clips = ranking_clips, np.float32(output_clip)
-        scratch = _scratch(longest), np.empty(longest, np.uint64), np.empty(2 * longest)
-        model = _words(genes.table), genes.tilt, genes.floor, genes.deviance
-        residuals.add_residual_sums(*kernel_arguments(counts), *cells, *model, *clips, *scratch, *sums)
+        clips, scratch = (ranking_clips, np.float32(output_clip)), _scratch(longest_row(counts))
+        residuals.add_residual_sums(Rows.of(counts), *cells, *genes, *clips, scratch, *sums)
 
     def dense_residuals(self, counts: Csr, cells: Cells, columns: Columns, scaled: bool, out: Host) -> None:
         residuals.dense_residuals(
-            *kernel_arguments(counts),
+            Rows.of(counts),
             *cells,
-            np.ascontiguousarray(columns.genes.table.transpose(0, 2, 1)),
-            *columns.genes[1:],
+            *columns.genes,
             columns.of_gene.view(np.uint32),
             np.float32(columns.clip),
             columns.centre,
             columns.gain,
             columns.effects,
             scaled,
-            _scratch(out.shape[1] + 1),
+            np.zeros(out.shape[1] + LANES, np.float32),
             out,
         )
 
     def corrected_counts(self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool) -> Csr:
-        most_lifted = _longest_row(abundant)
-        longest = max(_longest_row(counts), most_lifted)
-        capacity = len(counts.values) + counts.n_rows * most_lifted + 1
+        most_lifted = longest_row(abundant)
+        longest = max(longest_row(counts), most_lifted)
+        capacity = len(counts.values) + counts.n_rows * most_lifted + LANES
         values, indices = np.empty(capacity, np.float32), np.empty(capacity, np.int32)
         offsets = np.zeros(counts.n_rows + 1, np.int64)
         corrected.corrected_counts(
-            *kernel_arguments(counts),
+            Rows.of(counts),
             cells.sample,
             cells.depth,
-            _words(genes.table),
+            genes.table,
             genes.tilt,
-            *kernel_arguments(abundant),
+            Rows.of(abundant),
             logged,
-            corrected.STORED_COUNTS[logged],
+            np.zeros(most_lifted + LANES, np.float32),
             _scratch(longest),
-            np.empty(longest, np.uint64),
-            np.zeros((4, counts.n_genes + 1), np.uint32),
+            _scratch(longest).view(np.uint32),
+            np.empty(counts.n_genes, np.uint8),
             values,
             indices.view(np.uint32),
             offsets,

@@ -1,53 +1,41 @@
 """Kernels for the methods that SCTransform is compared with."""
 
-import math
-
 import numpy as np
 
+from sct_gpu.backends.cpu.formulas import log1p, wide_log, wide_log1p
 from sct_gpu.backends.cpu.jit import helper, kernel
+from sct_gpu.backends.cpu.moves import add_at, add_pairs, load, store
+from sct_gpu.backends.cpu.rows import Rows, row_of, within
+from sct_gpu.backends.cpu.vectors import LANES, converted, spread, where
 from sct_gpu.backends.protocol import Host
 
-SMALL_COUNTS = 16  # most entries are below this, so each row takes their logarithms once
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-@helper
-def _binomial_term(count: float, scale: float) -> float:
-    share = count * scale
-    own = count * math.log(share) if count > 0 else 0.0
-    return own + ((1 / scale - count) * math.log1p(-share) if share < 1 else 0.0)
-
-
 @kernel
-def add_gene_sums(
-    values: Host, genes: Host, offsets: Host, sample: Host, scale: Host, binomial: bool, small: Host, sums: Host
-) -> None:
+def add_gene_sums(rows: Rows, sample: Host, scale: Host, binomial: bool, sums: Host) -> None:
     for row in range(len(sample)):
         if sample[row] < 0:
             continue
-        y, row_genes = values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]]
-        own, factor = sums[sample[row]].reshape(-1), scale[row]
-        for count in range(len(small) * binomial):
-            small[count] = _binomial_term(float(count), factor)
-        for i in range(len(y)):
-            count, at = np.float64(y[i]), np.uint64(3) * row_genes[i]
-            second = (count * factor) ** 2
+        (y, row_genes), own, factor = row_of(rows, row), sums[sample[row], 0], scale[row]
+        for i in range(0, len(y), LANES):
+            count = converted(within(y, i), np.float64)
+            v = count * factor
+            second = v * v
             if binomial:
-                second = small[np.uint32(np.int32(count))] if count < len(small) else _binomial_term(count, factor)
-            own[at] += count * factor
-            own[at + np.uint64(1)] += second
-            own[at + np.uint64(2)] += count > 0
+                rest = (1 / factor - count) * wide_log1p(0 - v)
+                second = where(count > 0, count * wide_log(v) + where(v < 1, rest, 0), 0)
+            add_pairs(own, row_genes, i, 3, v, second)
+            add_at(own[2:], row_genes, i, 3, where(count > 0, spread(1.0), 0))
 
 
 @kernel
-def log_scaled(values: Host, offsets: Host, scale: Host, small: Host, out: Host) -> None:
+def log_scaled(rows: Rows, scale: Host, out: Host) -> None:
+    """`out` has a vector to spare."""
     for row in range(len(scale)):
-        y, logs = values[offsets[row] : offsets[row + 1]], out[offsets[row] : offsets[row + 1]]
-        for count in range(len(small)):
-            small[count] = math.log1p(count * scale[row])
-        for i in range(len(y)):
-            whole = np.int32(min(y[i], np.float32(len(small) - 1)))
-            logs[i] = small[np.uint32(whole)] if whole == y[i] else math.log1p(y[i] * scale[row])
+        y, logs = row_of(rows, row)[0], out[rows.offsets[row] :]
+        for i in range(0, len(y), LANES):
+            store(logs, i, log1p(load(y, i) * scale[row]))
 
 
 @helper
@@ -59,12 +47,13 @@ def _mix(state: np.uint64) -> np.uint64:
 
 
 @kernel
-def thinned(values: Host, genes: Host, offsets: Host, keys: Host, chance: Host, out: Host) -> None:
+def thinned(rows: Rows, keys: Host, chance: Host, out: Host) -> None:
     for row in range(len(keys)):
         limit = np.uint64(chance[row] * 2.0**53)
-        for i in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-            state, kept = _mix(keys[row] + GOLDEN * genes[i]), 0
-            for _ in range(np.int64(values[i])):
+        (y, row_genes), survivors = row_of(rows, row), out[rows.offsets[row] :]
+        for i in range(len(y)):
+            state, kept = _mix(keys[row] + GOLDEN * row_genes[i]), 0
+            for _ in range(np.int64(y[i])):
                 state += GOLDEN
                 kept += _mix(state) >> np.uint64(11) < limit
-            out[i] = kept
+            survivors[i] = kept

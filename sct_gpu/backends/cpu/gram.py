@@ -2,47 +2,51 @@
 
 import numpy as np
 
-from sct_gpu.backends.cpu.jit import frozen, kernel
-from sct_gpu.backends.cpu.vectors import TILE, add_tile_rows
+from sct_gpu.backends.cpu.formulas import ZERO
+from sct_gpu.backends.cpu.jit import kernel
+from sct_gpu.backends.cpu.moves import TILE, add_at, load, load_tile, store, take
+from sct_gpu.backends.cpu.rows import Rows, keep_positive, longest_row, row_of, within
+from sct_gpu.backends.cpu.vectors import LANES, multiply_add, spread, where
 from sct_gpu.backends.protocol import Csr, Host
 
 
 @kernel
 def _split_off(
-    genes: Host,
-    offsets: Host,
+    rows: Rows,
     rare_of_gene: Host,
     block: Host,
     features: Host,
     shares: Host,
     smooth: Host,
+    scratch: Host,
     columns: Host,
     values: Host,
     ends: Host,
 ) -> None:
-    n_rare = smooth.shape[1]
-    filled = np.uint64(0)
+    n_rare, found, kept, is_rare = smooth.shape[1], scratch[0], scratch[1], scratch[2].view(np.float32)
+    filled = 0
     for row in range(len(block)):
-        row_genes, first = genes[offsets[row] : offsets[row + 1]], filled
-        for i in range(len(row_genes)):
-            columns[filled] = rare_of_gene[row_genes[i]]
-            filled += np.uint64(columns[filled] < n_rare)
-        residuals, own_columns, own = (
-            block[row, block.shape[1] - n_rare :],
-            columns[first:filled],
-            values[first:filled],
-        )
-        for i in range(len(own)):
-            own[i] = residuals[own_columns[i]]
+        y, row_genes = row_of(rows, row)
+        for i in range(0, len(y), LANES):
+            column = take(rare_of_gene, row_genes, i)
+            store(found, i, column)
+            store(is_rare, i, where(column < n_rare, load(y, i), 0))
+        store(is_rare, len(y), spread(ZERO))
+        own_columns, own = columns[filled:], values[filled:]
+        n = keep_positive(found[: len(y)], is_rare, kept, own_columns, own)
+        store(own_columns, n, spread(np.uint32(0)))
+        for i in range(0, n, LANES):
+            left = take(block[row, block.shape[1] - n_rare :], own_columns, i)
+            for f in range(features.shape[1]):
+                if shares[row, f] != 0:
+                    left = multiply_add(take(smooth[features[row, f]], own_columns, i), -shares[row, f], left)
+            store(own, i, left)
         for f in range(features.shape[1]):
-            share = shares[row, f]
-            if share != 0:
-                part = smooth[features[row, f]]
-                for i in range(len(own)):
-                    own[i] -= share * part[own_columns[i]]
-                columns[filled], values[filled] = n_rare + features[row, f], share
-                filled += np.uint64(1)
-        ends[row] = filled
+            if shares[row, f] != 0:
+                own_columns[n], own[n] = n_rare + features[row, f], shares[row, f]
+                n += 1
+        ends[row] = filled = filled + n
+    store(columns, filled, spread(np.uint32(0)))
 
 
 @kernel
@@ -66,9 +70,9 @@ def _add_sparse_products(
     n_dense = gram.shape[1] - len(gram)
     for column in range(len(gram)):
         for k in range(np.uint64(starts[column]), np.uint64(starts[column + 1])):
-            value = values[entries[k]]
-            for i in range(np.uint64(entries[k]), np.uint64(ends[rows[k]])):
-                sums[columns[i]] += value * values[i]
+            value, later = values[entries[k]], values[: ends[rows[k]]]
+            for i in range(np.int64(entries[k]), len(later), LANES):
+                add_at(sums, columns, i, 1, within(later, i) * value)
         part, total = sums[column:], gram[column, n_dense + column :]
         for j in range(len(part) * (starts[column] < starts[column + 1])):
             total[j] += part[j]
@@ -84,7 +88,11 @@ def _add_mixed_products(starts: Host, rows: Host, factors: Host, block: Host, ti
             for j in range(TILE):
                 tile[row, j] = own[j]
         for column in range(len(gram)):
-            add_tile_rows(gram, column * gram.shape[1] + first, tile, rows, factors, starts[column], starts[column + 1])
+            sums = load_tile(tile, 0) * 0
+            for k in range(np.uint64(starts[column]), np.uint64(starts[column + 1])):
+                sums = multiply_add(load_tile(tile, rows[k] * TILE), factors[k], sums)
+            at = column * gram.shape[1] + first
+            store(gram, at, load_tile(gram, at) + sums)
 
 
 def add_sparse_products(
@@ -95,14 +103,14 @@ def add_sparse_products(
     Row r of F holds `shares[r]` at the rising `features[r]`. With `A = [S, F]`, this adds `A.T @ D` and the
     upper triangle of `A.T @ A`, side by side, to `gram`.
     """
-    capacity = len(counts.genes) + shares.size + 1
+    capacity = len(counts.genes) + shares.size + LANES
     columns, values, ends = (
         np.empty(capacity, np.uint32),
         np.empty(capacity, np.float32),
         np.empty(len(block), np.int64),
     )
-    pattern = frozen(counts.genes, np.uint32), frozen(counts.offsets), rare_of_gene.view(np.uint32)
-    _split_off(*pattern, block, features, shares, smooth, columns, values, ends)
+    scratch = np.empty((3, longest_row(counts) + LANES), np.uint32)
+    _split_off(Rows.of(counts), rare_of_gene.view(np.uint32), block, features, shares, smooth, scratch, columns, values, ends)
     starts, factors = np.zeros(len(gram) + 2, np.int64), np.empty(ends[-1], np.float32)
     entries, rows = np.empty((2, ends[-1]), np.uint32)
     _by_column(columns, values, ends, starts, entries, rows, factors)

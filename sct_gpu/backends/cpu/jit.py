@@ -18,7 +18,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def _compiler(**options: Any) -> Callable[[F], F]:
     # NumPy's error model drops the test for division by zero, which would keep loops from being vectorized.
-    return cast("Callable[[F], F]", numba.njit(error_model="numpy", **options))
+    # Kernels allocate nothing, so they do without reference counts, which would cost atomics for each row.
+    return cast("Callable[[F], F]", numba.njit(error_model="numpy", _nrt=False, **options))  # type: ignore[call-overload]
 
 
 kernel = _compiler(cache=True, nogil=True, fastmath=False)
@@ -27,14 +28,12 @@ kernel = _compiler(cache=True, nogil=True, fastmath=False)
 # Python never calls helpers, and leaving out their wrappers shortens the first compilation.
 helper = _compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath=False)
 inlined = _compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath=False, forceinline=True)
-summing_helper = _compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath={"reassoc", "contract"})
-"""May reorder its additions, without which a sum cannot be vectorized."""
 
 
-def frozen(array: Any, dtype: Any = None) -> Any:
+def frozen(array: Any) -> Any:
     """A read-only view. Numba compiles anew for read-only arrays, so users' buffers always go in as such."""
-    view = np.asarray(array).view(dtype or array.dtype)
-    view.flags.writeable = False
+    view = np.asarray(array).view()
+    view.setflags(write=False)
     return view
 
 

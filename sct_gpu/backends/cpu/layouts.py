@@ -3,25 +3,17 @@
 import numpy as np
 
 from sct_gpu.backends.cpu.jit import frozen, kernel
+from sct_gpu.backends.cpu.rows import Rows, row_of
 from sct_gpu.backends.cpu.vectors import lowest_bit
 from sct_gpu.backends.protocol import Csr, Host
 
 
 @kernel
-def _sort_rows(
-    values: Host,
-    genes: Host,
-    offsets: Host,
-    dense: Host,
-    present: Host,
-    out_values: Host,
-    out_genes: Host,
-    out_offsets: Host,
-) -> None:
+def _sort_rows(rows: Rows, dense: Host, present: Host, out_values: Host, out_genes: Host, out_offsets: Host) -> None:
     """Scatter each row and read it back by a bitmap, which is several times faster than comparing."""
     filled = 0
-    for row in range(len(offsets) - 1):
-        row_values, row_genes = (values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]])
+    for row in range(len(out_offsets) - 1):
+        row_values, row_genes = row_of(rows, row)
         for i in range(len(row_values)):
             dense[row_genes[i]] += row_values[i]
             present[row_genes[i] >> 6] |= 1 << (row_genes[i] & 63)
@@ -44,12 +36,8 @@ def _empty_rows(n_entries: int, n_rows: int) -> tuple[Host, Host, Host]:
 def sort_rows(counts: Csr) -> Csr:
     values, genes, offsets = _empty_rows(len(counts.values), counts.n_rows)
     scratch = np.zeros(counts.n_genes, np.float32), np.zeros(counts.n_genes // 64 + 1, np.int64)
-    _sort_rows(*kernel_arguments(counts), *scratch, values, genes, offsets)
+    _sort_rows(Rows.of(counts), *scratch, values, genes, offsets)
     return Csr(values[: offsets[-1]], genes[: offsets[-1]], offsets, counts.n_genes)
-
-
-def kernel_arguments(counts: Csr) -> tuple[Host, Host, Host]:
-    return frozen(counts.values), frozen(counts.genes, np.uint32), frozen(counts.offsets)
 
 
 @kernel

@@ -1,23 +1,45 @@
-"""Kernels for residual sums and dense residuals."""
+"""Kernels for residual sums and dense residuals.
+
+A row goes through several short loops, because in one long loop the CPU cannot look far enough ahead.
+"""
+
+from typing import Any
 
 import numpy as np
 
-from sct_gpu.backends.cpu.formulas import ZERO, clipped, deviance_residual, exp, grow, look_up, pearson_residual
-from sct_gpu.backends.cpu.jit import helper, kernel, summing_helper
-from sct_gpu.backends.cpu.vectors import add_2
+from sct_gpu.backends.cpu.formulas import ZERO, clipped, log, residual, tilted, with_log
+from sct_gpu.backends.cpu.jit import inlined, kernel
+from sct_gpu.backends.cpu.moves import (
+    add_at,
+    add_pairs,
+    load,
+    load_some,
+    load_some_pairs,
+    prefetch,
+    put_through,
+    store,
+    store_some,
+    take,
+    take_pairs,
+)
+from sct_gpu.backends.cpu.rows import Rows, row_of
+from sct_gpu.backends.cpu.vectors import LANES, Vector, bits, converted, multiply_add, spread, total
 from sct_gpu.backends.protocol import Host
 
-CUT_SEARCH_BLOCK = 128
+
+@inlined
+def _cut(z: Vector, limit: np.float32) -> Vector:
+    return converted(clipped(z, limit), np.float64)
 
 
-@summing_helper
-def _weighted_sums(weights: Host, z: Host) -> tuple[float, float]:
-    linear = squared = 0.0
-    for i in range(len(z)):
-        term = weights[i] * z[i]
-        linear += term
-        squared += term * z[i]
-    return linear, squared
+@inlined
+def _weighted_sums(weights: Host, z: Host, limit: np.float32) -> tuple[float, float]:
+    linear = squared = spread(0.0)
+    for i in range(0, len(weights), LANES):
+        cut = _cut(load(z, i), limit)
+        term = load(weights, i) * cut
+        linear, squared = linear + term, multiply_add(term, cut, squared)
+    return total(linear), total(squared)
 
 
 @kernel
@@ -35,52 +57,54 @@ def zero_residual_sums(
     excess: Host,
     crossed: Host,
 ) -> None:
-    log_depths, mu, z, cut = scratch[0], scratch[1], scratch[2], scratch[3]
-    for i in range(len(depths)):
-        log_depths[i] = np.log(depths[i])
+    log_depths, z, counting = scratch[0], scratch[1], weights[0]
+    for i in range(0, len(depths), LANES):
+        store(log_depths, i, log(load(depths, i)))
     for gene in range(len(table)):
-        mean, a = table[gene, 0], table[gene, 1]
+        mean, a, beyond = table[gene, 0], spread(table[gene, 1]), 0
         if mean == 0:
             continue
-        if len(tilt):
-            power = tilt[gene]
-            for i in range(len(depths)):
-                mu[i] = mean * (depths[i] * exp(power * log_depths[i]))
-        else:
-            for i in range(len(depths)):
-                mu[i] = mean * depths[i]
-        if deviance:
-            for i in range(len(depths)):
-                z[i] = deviance_residual(ZERO, mu[i], a)
-        else:
-            for i in range(len(depths)):
-                z[i] = pearson_residual(ZERO, mu[i], a, floor)
-        differ = False
-        for i in range(len(depths)):
-            cut[i], z[i] = max(z[i], -output_clip), max(z[i], -ranking_clip)
-            differ |= cut[i] != z[i]
-        linear, squared = _weighted_sums(weights[0], z)
+        for i in range(0, len(depths), LANES):
+            growth = load(depths, i)
+            if len(tilt):
+                growth = tilted(spread(tilt[gene]), growth, load(log_depths, i))
+            own = residual(spread(ZERO), mean * growth, a, floor, deviance)
+            store(z, i, own)
+            beyond |= bits(own < -min(ranking_clip, output_clip))
+        linear, squared = _weighted_sums(counting, z, ranking_clip)
         ranked[gene, 0], ranked[gene, 1] = linear, squared
-        if differ:
-            cut_linear, cut_squared = _weighted_sums(weights[0], cut)
+        if beyond:
+            cut_linear, cut_squared = _weighted_sums(counting, z, output_clip)
             excess[gene, 0], excess[gene, 1] = cut_linear - linear, cut_squared - squared
         for term in range(crossed.shape[1]):
-            crossed[gene, term] = _weighted_sums(weights[1 + term], cut)[0]
+            crossed[gene, term] = _weighted_sums(weights[1 + term], z, output_clip)[0]
 
 
-@helper
-def _any_cut(z: Host, z0: Host, limit: np.float32) -> bool:
-    found = False
-    for i in range(len(z)):
-        found |= max(z[i], -z0[i]) > limit
-    return found
+@inlined
+def _with_and_without(row: tuple[Any, ...], has_tilt: bool, deviance: bool) -> None:
+    """Each entry's residual, and that of a zero in its place. After the row's end both are 0."""
+    y, genes, table, tilt, floor, depth, stored, zeros = row
+    growth, log_depth = with_log(depth)
+    for i in range(0, len(y), LANES):
+        mean, a = take_pairs(table, genes, i)
+        mu = mean * (tilted(take(tilt, genes, i), growth, log_depth) if has_tilt else growth)
+        z, z0 = residual(load(y, i), mu, a, floor, deviance), residual(spread(ZERO), mu, a, floor, deviance)
+        store(stored, i, z)
+        store(zeros, i, z0)
+    store(stored, len(y), spread(ZERO))
+    store(zeros, len(y), spread(ZERO))
+
+
+@inlined
+def _changes(z: Vector, z0: Vector) -> tuple[Vector, Vector]:
+    """To the sum and the sum of squares, where `z` takes the place of a zero's residual."""
+    r, r0 = converted(z, np.float64), converted(z0, np.float64)
+    return r - r0, (r - r0) * (r + r0)
 
 
 @kernel
 def add_residual_sums(
-    values: Host,
-    genes: Host,
-    offsets: Host,
+    rows: Rows,
     sample: Host,
     depth: Host,
     covariates: Host,
@@ -91,61 +115,64 @@ def add_residual_sums(
     ranking_clips: Host,
     output_clip: np.float32,
     scratch: Host,
-    pairs: Host,
-    changes: Host,
     ranked: Host,
     excess: Host,
     crossed: Host,
 ) -> None:
-    growth, z, z0, looked_up = scratch[0], scratch[1], scratch[2], pairs.view(np.float32)
+    stored, zeros = scratch[0], scratch[1]
     for row in range(len(sample)):
         s = sample[row]
         if s < 0:
             continue
-        y, row_genes = values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]]
-        floor, ranking_clip = floors[s], ranking_clips[s]
-        look_up(row_genes, table[s], tilt[s], depth[row], pairs, growth)
+        y, row_genes = row_of(rows, row)
+        own = y, row_genes, table[s], tilt[s], floors[s], depth[row], stored, zeros
         if deviance:
-            for i in range(len(y)):
-                mu, a = looked_up[2 * i] * growth[i], looked_up[2 * i + 1]
-                z[i], z0[i] = deviance_residual(y[i], mu, a), deviance_residual(ZERO, mu, a)
+            _with_and_without(own, tilt.size > 0, True)
+        elif tilt.size > 0:
+            _with_and_without(own, True, False)
         else:
-            for i in range(len(y)):
-                mu, a = looked_up[2 * i] * growth[i], looked_up[2 * i + 1]
-                z[i], z0[i] = pearson_residual(y[i], mu, a, floor), pearson_residual(ZERO, mu, a, floor)
+            _with_and_without(own, False, False)
 
-        nearer_clip, any_cut = min(ranking_clip, output_clip), False
-        for i in range(len(y)):
-            r, r0 = np.float64(clipped(z[i], ranking_clip)), np.float64(max(z0[i], -ranking_clip))
-            changes[2 * i], changes[2 * i + 1] = r - r0, r * r - r0 * r0
-            any_cut |= max(z[i], -z0[i]) > nearer_clip
-        sums = ranked[s]
-        for i in range(len(y)):
-            add_2(sums, 2 * row_genes[i], 1.0, changes, 2 * i)
+        own_ranked, own_excess, ranking_clip = ranked[s], excess[s], ranking_clips[s]
+        for i in range(0, len(y), LANES):
+            z, z0 = load(stored, i), load(zeros, i)
+            prefetch(y, len(y) + i)
+            prefetch(row_genes, len(y) + i)
+            if bits((z > min(ranking_clip, output_clip)) | (z0 < -min(ranking_clip, output_clip))):
+                linear, squared = _changes(clipped(z, ranking_clip), clipped(z0, ranking_clip))
+                z, z0 = clipped(z, output_clip), clipped(z0, output_clip)
+                cut_linear, cut_squared = _changes(z, z0)
+                add_pairs(own_excess, row_genes, i, 2, cut_linear - linear, cut_squared - squared)
+                store(stored, i, z)
+                store(zeros, i, z0)
+            else:
+                linear, squared = _changes(z, z0)
+            add_pairs(own_ranked, row_genes, i, 2, linear, squared)
 
-        for start in range(0, len(y) * any_cut, CUT_SEARCH_BLOCK):
-            block = slice(start, min(start + CUT_SEARCH_BLOCK, len(y)))
-            if not _any_cut(z[block], z0[block], nearer_clip):
-                continue
-            for i in range(block.start, block.stop):
-                if max(z[i], -z0[i]) > nearer_clip:
-                    o, o0 = np.float64(clipped(z[i], output_clip)), np.float64(max(z0[i], -output_clip))
-                    excess[s, row_genes[i], 0] += o - o0 - changes[2 * i]
-                    excess[s, row_genes[i], 1] += o * o - o0 * o0 - changes[2 * i + 1]
-                    changes[2 * i] = o - o0
-        sums = crossed[s]
         for term in range(covariates.shape[1]):
-            covariate = covariates[row, term]
-            if covariate != 0:  # as most indicators of a category are
-                for i in range(len(y)):
-                    sums[row_genes[i], term] += covariate * changes[2 * i]
+            covariate, sums = covariates[row, term], crossed[s, 0, term:]
+            for i in range(0, len(y) * (covariate != 0), LANES):  # most indicators of a category are 0
+                add_at(
+                    sums, row_genes, i, covariates.shape[1], _changes(load(stored, i), load(zeros, i))[0] * covariate
+                )
+
+
+@inlined
+def _fill_columns(row: tuple[Any, ...], j: int, n: int, has_tilt: bool, deviance: bool, scaled: bool) -> None:
+    y, table, tilt, floor, (growth, log_depth), clip, centre, gain, out = row
+    if has_tilt:
+        growth = tilted(load_some(tilt, j, n), growth, log_depth)
+    if scaled:
+        growth = growth * load_some(out, j, n)
+    mean, a = load_some_pairs(table, j, n)
+    z = clipped(residual(load(y, j), mean * growth, a, floor, deviance), clip)
+    store_some(out, j, n, (z - load_some(centre, j, n)) * load_some(gain, j, n))
+    store(y, j, spread(ZERO))
 
 
 @kernel
 def dense_residuals(
-    values: Host,
-    genes: Host,
-    offsets: Host,
+    rows: Rows,
     sample: Host,
     depth: Host,
     covariates: Host,
@@ -159,37 +186,34 @@ def dense_residuals(
     gains: Host,
     effects: Host,
     scaled: bool,
-    scratch: Host,
+    y: Host,
     out: Host,
 ) -> None:
-    """`table` is samples x 2 x columns here, so that a row reads it in order."""
+    """`y` is a row of zeros with room to spare, where the genes without a column land."""
     width = out.shape[1]
-    y, growth = scratch[0], scratch[1]  # one longer than a row: genes without a column land at the end
     for row in range(len(sample)):
         s, z = sample[row], out[row]
         if s < 0:
             for j in range(width):
                 z[j] = 0
             continue
-        row_values, row_genes = (values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]])
-        for j in range(width):
-            y[j] = 0
-        for i in range(len(row_genes)):
+        row_values, row_genes = row_of(rows, row)
+        for i in range(0, len(row_genes) - LANES + 1, LANES):
+            put_through(column_of_gene, row_genes, i, y, row_values)
+        for i in range(len(row_genes) - len(row_genes) % LANES, len(row_genes)):
             y[column_of_gene[row_genes[i]]] = row_values[i]
-        for j in range(tilt.shape[1]):
-            growth[j] = tilt[s, j]
-        grow(width, tilt.size > 0, depth[row], growth)
-        if scaled:
-            for j in range(width):
-                growth[j] *= z[j]
 
-        mean, a, floor, centre, gain = table[s, 0], table[s, 1], floors[s], centres[s], gains[s]
-        if deviance:
-            for j in range(width):
-                z[j] = (clipped(deviance_residual(y[j], mean[j] * growth[j], a[j]), clip) - centre[j]) * gain[j]
+        own = y, table[s], tilt[s], floors[s], with_log(depth[row]), clip, centres[s], gains[s], z
+        whole, gain = width - width % LANES, gains[s]
+        if deviance or scaled or tilt.size > 0:
+            for j in range(0, whole, LANES):
+                _fill_columns(own, j, LANES, tilt.size > 0, deviance, scaled)
         else:
-            for j in range(width):
-                z[j] = (clipped(pearson_residual(y[j], mean[j] * growth[j], a[j], floor), clip) - centre[j]) * gain[j]
+            for j in range(0, whole, LANES):
+                _fill_columns(own, j, LANES, False, False, False)
+                prefetch(row_values, len(row_values) + j)
+                prefetch(row_genes, len(row_genes) + j)
+        _fill_columns(own, whole, width - whole, tilt.size > 0, deviance, scaled)
         for term in range(covariates.shape[1]):
             covariate, effect = covariates[row, term], effects[s, term]
             if covariate != 0:

@@ -1,105 +1,112 @@
-"""Kernels that check rows and sum them per gene.
-
-Indices come in unsigned and loops run over slices from zero: Numba then omits its test for negative indices.
-"""
+"""Kernels that check rows and sum them per gene."""
 
 import numpy as np
 
-from sct_gpu.backends.cpu.jit import helper, kernel, summing_helper
-from sct_gpu.backends.cpu.vectors import add_32
+from sct_gpu.backends.cpu.formulas import ZERO
+from sct_gpu.backends.cpu.jit import inlined, kernel
+from sct_gpu.backends.cpu.moves import add_at, load, store, take
+from sct_gpu.backends.cpu.rows import LANE_NUMBERS, Rows, keep_positive, row_of, within
+from sct_gpu.backends.cpu.vectors import (
+    LANES,
+    Vector,
+    bits,
+    converted,
+    lowest_bit,
+    maximum,
+    minimum,
+    multiply_add,
+    rint,
+    spread,
+    total,
+    viewed,
+    where,
+)
 from sct_gpu.backends.protocol import MAX_COUNT, Flaw, Host
 
 _BAD_INDEX, _UNORDERED, _BAD_VALUE, _FRACTIONAL = (int(flaw) for flaw in Flaw)
+MAX_COUNT_BITS = int(np.float32(MAX_COUNT).view(np.uint32))
 
 
-@summing_helper
-def _total(values: Host) -> float:
-    total = 0.0
-    for i in range(len(values)):
-        total += values[i]
-    return total
-
-
-@helper
-def _value_flaws(values: Host) -> int:
-    in_range = whole = True
-    for i in range(len(values)):
-        value = values[i]
-        in_range &= (value >= np.float32(0)) & (value <= np.float32(MAX_COUNT))
-        whole &= value == np.floor(value)
-    return (0 if in_range else _BAD_VALUE) | (0 if whole else _FRACTIONAL)
-
-
-@helper
-def _index_flaws(genes: Host, n_genes: int) -> int:
-    in_range, rising, limit = genes[0] < n_genes, True, np.uint32(n_genes)
-    following = genes[1:]
-    for i in range(len(following)):
-        in_range &= following[i] < limit
-        rising &= genes[i] < following[i]
-    return (0 if in_range else _BAD_INDEX) | (0 if rising else _UNORDERED)
+@inlined
+def _inspected(so_far: tuple[Vector, ...], count: Vector, gene: Vector, step: Vector) -> tuple[Vector, ...]:
+    """As unsigned bits, NaN and negative numbers are the largest. Adding 0 clears the sign of a zero."""
+    most_count, fraction, most_gene, least_step = so_far
+    return (
+        maximum(most_count, viewed(count + 0, np.uint32)),
+        fraction | viewed(count - rint(count), np.uint32),
+        maximum(most_gene, gene),
+        minimum(least_step, viewed(step, np.int32)),
+    )
 
 
 @kernel
-def scan(values: Host, genes: Host, offsets: Host, n_genes: int, totals: Host) -> int:
-    flaws = 0
+def scan(rows: Rows, n_genes: int, totals: Host) -> int:
+    nothing, lanes = spread(np.uint32(0)), load(LANE_NUMBERS, 0)
+    found = nothing, nothing, nothing, spread(np.int32(1))
     for row in range(len(totals)):
-        start, stop = offsets[row], offsets[row + 1]
-        if stop > start:
-            flaws |= _value_flaws(values[start:stop]) | _index_flaws(genes[start:stop], n_genes)
-        totals[row] = _total(values[start:stop])
-    return flaws
-
-
-@summing_helper
-def _weighted_totals(values: Host, genes: Host, weights: Host) -> tuple[float, float]:
-    total = detected = 0.0
-    for i in range(len(values)):
-        total += weights[genes[i]] * values[i]
-        detected += weights[genes[i]] * (values[i] > 0)
-    return total, detected
+        (y, row_genes), sums, i = row_of(rows, row), spread(0.0), 0
+        while i + LANES < len(y):
+            found = _inspected(found, load(y, i), load(row_genes, i), load(row_genes, i + 1) - load(row_genes, i))
+            sums, i = sums + converted(load(y, i), np.float64), i + LANES
+        left, gene = len(y) - i, load(row_genes, i)
+        found = _inspected(found, load(y, i), gene, where(lanes < left - 1, load(row_genes, i + (left > 0)) - gene, 1))
+        totals[row] = total(sums + converted(within(y, i), np.float64))
+    most_count, fraction, most_gene, least_step = found
+    flaws = _BAD_INDEX * (bits(most_gene >= n_genes) != 0) | _UNORDERED * (bits(least_step < 1) != 0)
+    return flaws | _BAD_VALUE * (bits(most_count > MAX_COUNT_BITS) != 0) | _FRACTIONAL * (bits(fraction > 0) != 0)
 
 
 @kernel
-def row_sums(values: Host, genes: Host, offsets: Host, weights: Host, sums: Host) -> None:
+def row_sums(rows: Rows, weights: Host, sums: Host) -> None:
     for row in range(len(sums)):
-        start, stop = offsets[row], offsets[row + 1]
-        sums[row, 0], sums[row, 1] = _weighted_totals(values[start:stop], genes[start:stop], weights)
+        (y, row_genes), weighted, detected = row_of(rows, row), spread(0.0), spread(0.0)
+        for i in range(0, len(y), LANES):
+            count, weight = converted(within(y, i), np.float64), take(weights, row_genes, i)
+            weighted, detected = multiply_add(weight, count, weighted), detected + where(count > 0, weight, 0)
+        sums[row, 0], sums[row, 1] = total(weighted), total(detected)
 
 
 @kernel
-def add_histogram(values: Host, genes: Host, offsets: Host, sample: Host, histogram: Host, keys: Host) -> int:
-    _, width, n_genes = histogram.shape
-    limit = np.float32(width)
-    n_keys = 0
+def add_histogram(rows: Rows, sample: Host, n_genes: int, tables: Host, places: Host, large: Host, keys: Host) -> int:
+    """Large counts go to the row for zeros, which spares an erratic branch, and are then taken out again."""
+    width, large_parts, n_keys = tables.shape[1] // n_genes, large.view(np.uint8), 0
     for row in range(len(sample)):
         if sample[row] < 0:
             continue
-        table = histogram[sample[row]]
-        row_values, row_genes = (values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]])
-        for i in range(len(row_values)):
-            value = row_values[i]
-            if value < limit:
-                table[np.uint32(np.int32(value)), row_genes[i]] += 1
-            else:
-                keys[n_keys] = (sample[row] * n_genes + row_genes[i]) << 32 | np.float32(value).view(np.int32)
-                n_keys += 1
+        (y, row_genes), table = row_of(rows, row), tables[sample[row]]
+        n_words, whole = (len(y) + 63) // 64, len(y) - len(y) % LANES
+        for part in range((len(y) + LANES - 1) // LANES):
+            count, gene = load(y, part * LANES), load(row_genes, part * LANES)
+            small = converted(where(count < width, count, 0), np.int32)
+            store(places, part * LANES, viewed(small * n_genes, np.uint32) + gene)
+            large_parts[part] = bits(count >= width)
+        for i in range(0, whole, LANES):
+            add_at(table, places, i, 1, spread(np.int32(1)))
+        for i in range(whole, len(y)):
+            table[places[i]] += 1
+        for block in range(n_words):
+            word = large[block]
+            while word and 64 * block + lowest_bit(word) < len(y):
+                i = np.uint64(64 * block + lowest_bit(word))
+                table[row_genes[i]] -= 1
+                keys[n_keys] = (sample[row] * n_genes + row_genes[i]) << 32 | np.float32(y[i]).view(np.int32)
+                n_keys, word = n_keys + 1, word & (word - 1)
     return n_keys
 
 
 @kernel
 def add_depth_moments(
-    values: Host,
-    genes: Host,
-    offsets: Host,
+    rows: Rows,
     sample: Host,
     position: Host,
     slot: Host,
     moments: Host,
     chebyshev: Host,
-    picked: Host,
+    scratch: Host,
+    slot_scratch: Host,
 ) -> None:
-    order = len(chebyshev)
+    order, counts, picked = len(chebyshev), scratch[0], scratch[1]
+    own_slots, picked_slots, kept = slot_scratch[0], slot_scratch[1], slot_scratch[2]
     for row in range(len(sample)):
         if sample[row] < 0:
             continue
@@ -110,12 +117,14 @@ def add_depth_moments(
         for k in range(order):
             sums[-1, k] += chebyshev[k]
 
-        row_values, row_genes = (values[offsets[row] : offsets[row + 1]], genes[offsets[row] : offsets[row + 1]])
-        n_picked = 0
-        for i in range(len(row_genes)):  # without a branch, which would be taken at random
-            picked[n_picked] = i
-            n_picked += slots[row_genes[i]] >= 0
-        for j in range(n_picked):
-            value, first = row_values[picked[j]], slots[row_genes[picked[j]]] * order
-            for block in range(0, order, 32):
-                add_32(sums, first + block, value, chebyshev, block)
+        row_values, row_genes = row_of(rows, row)
+        for i in range(0, len(row_genes), LANES):
+            own = take(slots, row_genes, i)
+            store(own_slots, i, own)
+            store(counts, i, where(own < 0, 0, load(row_values, i)))
+        store(counts, len(row_genes), spread(ZERO))
+        for j in range(keep_positive(own_slots[: len(row_genes)], counts, kept, picked_slots, picked)):
+            value, first = picked[j], picked_slots[j] * order
+            for block in range(0, order, 4 * LANES):
+                for k in range(block, block + 4 * LANES, LANES):
+                    store(sums, first + k, multiply_add(load(chebyshev, k), value, load(sums, first + k)))

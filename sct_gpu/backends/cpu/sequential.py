@@ -1,4 +1,4 @@
-"""The sequential parts of the gene draw and of the smoothing. Both back ends run them on the host."""
+"""The sequential parts of the draw and of the smoothing. Both back ends run them on the host."""
 
 import math
 
@@ -31,6 +31,25 @@ def heap_sort(weights: Host, order: Host) -> None:
     for size in range(len(order) - 1, 0, -1):
         order[0], order[size] = order[size], order[0]
         _sift_down(weights, order, np.int64(0), size)
+
+
+@kernel
+def pick_evenly(uniforms: Host, pool: Host, picks: Host) -> int:
+    """Without replacement, by rejection. Returns how many uniforms that took, or -1 if they ran out."""
+    used, bits = 0, 62
+    for i in range(len(picks)):
+        pick = left = len(pool) - i
+        while bits and 1 << (bits - 1) >= left:
+            bits -= 1
+        while pick >= left:
+            if used + bits // 16 >= len(uniforms):
+                return -1
+            pick = 0
+            for _ in range(bits // 16 + 1):
+                pick, used = pick << 16 | int(65536 * uniforms[used]), used + 1
+            pick &= (1 << bits) - 1
+        picks[i], pool[pick] = pool[pick], pool[left - 1]
+    return used
 
 
 @kernel
