@@ -6,6 +6,7 @@ from sklearn.decomposition import PCA
 from support import close, dense, normalized, small_counts
 
 import sct_gpu
+from sct_gpu.backends.cpu.eigen import top_eigenpairs
 from sct_gpu.model import covariance
 
 
@@ -80,3 +81,30 @@ def test_refusals(adata):
         sct_gpu.pp.pca(normalized(adata, store_residuals=False)[:, :50])
     with pytest.raises(ValueError, match="n_comps"):
         sct_gpu.pp.pca(normalized(adata), n_comps=0)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_fewer_cells_than_genes(backend, stored):
+    adata = small_counts(100, 300)
+    adata.X = adata.X[np.r_[:90, :10]]  # repeated cells leave components with no variance
+    result = normalized(adata, n_top_genes=250)
+    if stored:
+        result.obsm["X_sct"] = result.obsm["X_sct"].clip(-1, 1)
+    sct_gpu.pp.pca(result, n_comps=10, backend=backend)
+    loadings = assert_is_pca_of(result, result.obsm["X_sct"], 10)
+    close(result.varm["PCs"][result.var["highly_variable"].to_numpy()], loadings, 1e-3)
+    sct_gpu.pp.pca(result, n_comps=200, backend=backend)
+    close(result.varm["PCs"].T @ result.varm["PCs"], np.eye(99))
+
+
+@pytest.mark.parametrize("top", [np.geomspace(2, 900, 30), np.repeat([3.0, 5, 40], 10), [7.0, 9], []], ids=len)
+def test_lanczos_finds_repeated_and_zero_eigenvalues(top):
+    rng, values = np.random.default_rng(0), np.zeros(700)
+    values[:670] = np.linspace(0, 1, 670) * (len(top) == 30)
+    values[700 - len(top) :] = top
+    basis = np.linalg.qr(rng.normal(size=(700, 700))).Q
+    matrix = (basis * values @ basis.T).astype("f4")
+    found, vectors = top_eigenpairs(matrix.copy(), 30)
+    close(found, values[-30:], 1e-4)
+    close(vectors.T @ vectors, np.eye(30), 1e-4)
+    close(matrix @ vectors, vectors * found, 1e-3)

@@ -1,10 +1,14 @@
 """The threads that both back ends work on."""
 
+import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -16,6 +20,18 @@ def count_threads(n_jobs: int | None) -> int:
     if n_jobs is None:
         return allowed
     return min(n_jobs, allowed) if n_jobs > 0 else max(1, allowed + 1 + n_jobs)
+
+
+@functools.cache
+def _libraries() -> ThreadpoolController:
+    """Cached, as finding them takes milliseconds. SciPy's BLAS is loaded first, or it would be missed."""
+    import scipy.linalg  # noqa: F401
+
+    return ThreadpoolController()
+
+
+def blas_threads(n_threads: int) -> AbstractContextManager[object]:
+    return _libraries().limit(limits=n_threads, user_api="blas")
 
 
 def map_ordered(function: Callable[[A], T], items: Iterable[A], n_threads: int) -> Iterator[T]:

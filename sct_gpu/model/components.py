@@ -11,6 +11,11 @@ from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.outputs import DenseOutput
 
 
+def _require_two(n_cells: int) -> None:
+    if n_cells < 2:
+        raise ValueError(f"A PCA needs two or more cells with counts, not {n_cells}.")
+
+
 @dataclass(frozen=True)
 class Components:
     mean: Host
@@ -19,19 +24,36 @@ class Components:
     total_variance: float
 
     @classmethod
-    def of(cls, totals: Host, gram: Host, n_cells: int, n_comps: int, backend: Backend) -> "Components":
-        """Uses up `gram`."""
-        if n_cells < 2:
-            raise ValueError(f"A PCA needs two or more cells with counts, not {n_cells}.")
+    def of_products(cls, totals: Host, gram: Host, n_cells: int, n_comps: int, backend: Backend) -> "Components":
+        """From the genes' sums and cross products. Uses up `gram`."""
+        _require_two(n_cells)
         mean = (totals / n_cells).astype(np.float32)
         for start in range(0, len(gram), 256):  # in strips, to spare a second genes x genes matrix
             gram[start : start + 256] -= np.outer(totals[start : start + 256].astype(np.float32), mean)
-        total_variance = float(np.trace(gram, dtype=np.float64)) / (n_cells - 1)
+        squares = float(np.trace(gram, dtype=np.float64))
         with backend.active():
             values, vectors = backend.top_eigenpairs(backend.upload(gram), min(n_comps, len(gram), n_cells - 1))
-        loadings = vectors[:, ::-1]
+        return cls._tidied(mean, vectors[:, ::-1], values[::-1], squares, n_cells)
+
+    @classmethod
+    def of_few_cells(cls, residuals: Host, n_comps: int, center: bool, backend: Backend) -> "Components":
+        """With fewer cells than genes, the cells' cross products are the smaller matrix. Uses up `residuals`."""
+        _require_two(len(residuals))
+        mean = (residuals.mean(axis=0, dtype=np.float64) * center).astype(np.float32)
+        residuals -= mean
+        with backend.active():
+            block = backend.upload(residuals)
+            gram = block @ block.T
+            squares = float(np.einsum("cg,cg->c", residuals, residuals).sum(dtype=np.float64))
+            values, vectors = backend.top_eigenpairs(gram, min(n_comps, len(residuals) - 1))
+        # Unlike a division by the singular values, this also serves where they are 0.
+        loadings = np.linalg.qr(residuals.T @ np.ascontiguousarray(vectors[:, ::-1])).Q
+        return cls._tidied(mean, loadings, values[::-1], squares, len(residuals))
+
+    @classmethod
+    def _tidied(cls, mean: Host, loadings: Host, values: Host, squares: float, n_cells: int) -> "Components":
         loadings = loadings * np.sign(loadings[np.abs(loadings).argmax(axis=0), np.arange(len(values))])
-        return cls(mean, loadings, np.maximum(values[::-1], 0).astype(np.float64) / (n_cells - 1), total_variance)
+        return cls(mean, loadings, np.maximum(values, 0).astype(np.float64) / (n_cells - 1), squares / (n_cells - 1))
 
     def take(self, genes: Host) -> "Components":
         return replace(self, mean=self.mean[genes], loadings=self.loadings[genes])

@@ -59,10 +59,9 @@ class CpuBackend:
         return nullcontext(target)
 
     def top_eigenpairs(self, symmetric: Host, k: int) -> tuple[Host, Host]:
-        from scipy.linalg import eigh
+        from sct_gpu.backends.cpu.eigen import top_eigenpairs
 
-        n = len(symmetric)
-        return eigh(symmetric.T, subset_by_index=(n - k, n - 1), overwrite_a=True, check_finite=False)
+        return top_eigenpairs(symmetric, k)
 
     def scan(self, counts: Csr) -> tuple[Host, Flaw]:
         totals = np.empty(counts.n_rows)

@@ -110,7 +110,9 @@ def add_sparse_products(
         np.empty(len(block), np.int64),
     )
     scratch = np.empty((3, longest_row(counts) + LANES), np.uint32)
-    _split_off(Rows.of(counts), rare_of_gene.view(np.uint32), block, features, shares, smooth, scratch, columns, values, ends)
+    _split_off(
+        Rows.of(counts), rare_of_gene.view(np.uint32), block, features, shares, smooth, scratch, columns, values, ends
+    )
     starts, factors = np.zeros(len(gram) + 2, np.int64), np.empty(ends[-1], np.float32)
     entries, rows = np.empty((2, ends[-1]), np.uint32)
     _by_column(columns, values, ends, starts, entries, rows, factors)
