@@ -131,7 +131,7 @@ def test_damaged_device_input(cupy, adata):
 @pytest.mark.parametrize("resident", [False, True])
 def test_callers_allocator_stream_and_device(cupy, adata, resident, monkeypatch):
     monkeypatch.setattr("sct_gpu.backends.cuda.staging.SLAB_BYTES", 1000)
-    expected, own_pool, sizes = normalized(adata, backend="cpu"), cupy.cuda.MemoryPool(), []
+    expected, own_pool, sizes = normalized(adata, split_by="sample", backend="cpu"), cupy.cuda.MemoryPool(), []
     default_pool = cupy.get_default_memory_pool()
     default_pool.free_all_blocks()
     default_pool.set_limit(size=1)  # so that any use of it fails
@@ -139,10 +139,19 @@ def test_callers_allocator_stream_and_device(cupy, adata, resident, monkeypatch)
     try:
         with cupy.cuda.Device(cupy.cuda.runtime.getDeviceCount() - 1), cupy.cuda.Stream(non_blocking=True), allocator:
             counts = sparse_module(True).csr_matrix(adata.X) if resident else adata.X
-            same_result(normalized(with_counts(adata, counts), chunk_size=40), expected)
+            same_result(normalized(with_counts(adata, counts), split_by="sample", chunk_size=40), expected)
     finally:
         default_pool.set_limit(size=0)
     assert len(sizes) > 100
+
+
+def test_a_stream_chosen_with_use_stays_current(cupy, adata):
+    before, own = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True).use()
+    try:
+        normalized(adata, chunk_size=100)
+        assert cupy.cuda.get_current_stream() == own
+    finally:
+        before.use()
 
 
 def test_input_on_another_device_than_the_current_one(emulator, adata):

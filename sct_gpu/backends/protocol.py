@@ -90,7 +90,7 @@ class ResidualSums(NamedTuple):
 class Likelihood(NamedTuple):
     """All that the likelihood of some genes depends on, whatever the number of cells. All float64."""
 
-    log_depths: Array  # the nodes
+    log_depths: Array  # the nodes: a multiple of 32
     cell_weights: Array  # per node: sum(f(depth)) is cell_weights @ f(nodes)
     count_weights: Array  # genes x nodes: sum(count * f(depth)) is count_weights @ f(nodes)
     survivors: Array  # genes x width: the cells whose count exceeds 0, 1, ...
@@ -119,7 +119,7 @@ class Backend(Protocol):
     def device_name(self) -> str: ...
 
     def active(self) -> AbstractContextManager[object]:
-        """Make this back end's device the current one."""
+        """Let this thread use the back end outside `run`."""
 
     def run(self, work: Callable[[int], T], n_workers: int) -> list[T]:
         """Call `work(0)`, `work(1)`, ... at the same time, and wait for all that they started."""

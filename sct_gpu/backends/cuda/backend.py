@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import ModuleType
 
 import cupy
@@ -27,6 +27,17 @@ def _lane_stream(device_id: int, lane: int) -> cupy.cuda.Stream:  # noqa: ARG001
     return cupy.cuda.Stream(non_blocking=True)
 
 
+@contextmanager
+def _current(stream: cupy.cuda.Stream) -> Iterator[None]:
+    """Leaving `with stream` would drop a stream that the caller chose with `use`."""
+    before = cupy.cuda.get_current_stream()
+    stream.use()
+    try:
+        yield
+    finally:
+        before.use()
+
+
 class CudaBackend(CudaKernels):
     """Host chunks go through *lanes*: threads that each have a stream and pinned slabs of their own.
 
@@ -40,9 +51,14 @@ class CudaBackend(CudaKernels):
         self.n_threads = n_threads
         self._device_id = cupy.cuda.runtime.getDevice() if device_id is None else device_id
         self._lane = threading.local()
+        with cupy.cuda.Device(self._device_id):
+            self._allocator, self._stream = cupy.cuda.get_allocator(), cupy.cuda.get_current_stream()
 
-    def active(self) -> AbstractContextManager[object]:
-        return cupy.cuda.Device(self._device_id)
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """CuPy keeps the device, the allocator and the stream per thread. These are the caller's."""
+        with cupy.cuda.Device(self._device_id), cupy.cuda.using_allocator(self._allocator), _current(self._stream):
+            yield
 
     def device_name(self) -> str:
         return cupy.cuda.runtime.getDeviceProperties(self._device_id)["name"].decode()
@@ -68,17 +84,14 @@ class CudaBackend(CudaKernels):
         return Plan(entries, lanes, spare_bytes=0 if on_device else half // 2)
 
     def run(self, work: Callable[[int], T], n_workers: int) -> list[T]:
-        # CuPy keeps the allocator, the device and the stream per thread.
-        allocator = cupy.cuda.get_allocator()
-        with self.active():
-            callers = cupy.cuda.get_current_stream()
-            streams = [callers]
-            if n_workers > 1:
-                callers.synchronize()
+        streams = [self._stream]
+        if n_workers > 1:
+            with self.active():
+                self._stream.synchronize()
                 streams = [_lane_stream(self._device_id, lane) for lane in range(n_workers)]
 
         def in_lane(lane: int) -> T:
-            with self.active(), cupy.cuda.using_allocator(allocator), streams[lane]:
+            with self.active(), _current(streams[lane]):
                 self._lane.staging = functools.cache(lambda: Staging(streams[lane]))
                 try:
                     return work(lane)

@@ -10,7 +10,7 @@ TOTAL_BYTES = 8 << 30
 
 class _PerThread(threading.local):
     def __init__(self):
-        self.devices, self.streams, self.allocator = [0], [], None
+        self.devices, self.entered, self.stream_of_device, self.allocator = [0], [], {}, None
 
 
 _current = _PerThread()
@@ -47,13 +47,20 @@ class Stream:
     def __init__(self, non_blocking=False):
         self.device_id, self.queued, self.finished, self._copies = Device().id, 0, 0, []
 
-    def __enter__(self):
+    def use(self):
         assert self.device_id == Device().id, "a stream is used on another device than its own"
-        _current.streams.append(self)
+        _current.stream_of_device[self.device_id] = self
+        return self
+
+    def __enter__(self):
+        _current.entered.append(self.use())
         return self
 
     def __exit__(self, *_):
-        _current.streams.pop()
+        """As in CuPy, this goes back to the last stream that was entered, whatever `use` has chosen since."""
+        _current.entered.pop()
+        outer = [stream for stream in _current.entered if stream.device_id == self.device_id]
+        _current.stream_of_device[self.device_id] = outer[-1] if outer else None
 
     def enqueue(self, on_finish=None):
         self.queued += 1
@@ -74,8 +81,7 @@ _default_streams = {}
 
 
 def get_current_stream():
-    own = [stream for stream in _current.streams if stream.device_id == Device().id]
-    return own[-1] if own else _default_streams.setdefault(Device().id, Stream())
+    return _current.stream_of_device.get(Device().id) or _default_streams.setdefault(Device().id, Stream())
 
 
 class Event:
