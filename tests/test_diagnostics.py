@@ -85,6 +85,14 @@ def test_simulate_from_means(monkeypatch):
     assert not np.array_equal(dense(tl.simulate(means, theta=theta, seed=2).X), y)
 
 
+@pytest.mark.parametrize(("mean", "theta"), [(0.05, 0.01), (0.7, 2), (3, np.inf), (40, 0.3), (1e6, 10)])
+def test_simulated_counts_are_negative_binomial(mean, theta):
+    y = dense(tl.simulate(np.full((200, 500), mean), theta=theta).X).ravel()
+    law = stats.poisson(mean) if np.isinf(theta) else stats.nbinom(theta, theta / (theta + mean))
+    points = law.ppf([0.01, 0.2, 0.5, 0.8, 0.99, 0.999])
+    close((y <= points[:, None]).mean(axis=1), law.cdf(points), 0.003)
+
+
 def test_simulate_from_a_model():
     result = normalized(small_counts(2000, 60), split_by="sample")
     simulated, model = tl.simulate(result), sct_gpu.SCTModel.from_anndata(result)
