@@ -13,6 +13,7 @@ from scipy.stats import median_abs_deviation
 from support import close, dense, normalized, small_counts, with_counts
 
 from sct_gpu import pp
+from sct_gpu.synthetic import synthetic_counts
 
 
 def same_table(found, expected):
@@ -125,3 +126,9 @@ def test_log_normalize(adata, backend, target_sum):
 def test_a_normalized_object_gives_its_raw_counts(adata):
     options = {"flavor": "dispersion", "inplace": False}
     same_table(pp.highly_variable_genes(normalized(adata), **options), pp.highly_variable_genes(adata, **options))
+
+
+def test_a_batch_that_no_loess_trend_fits():
+    adata = synthetic_counts(60, 4000, depth=100)
+    with pytest.raises(ValueError, match="No loess trend fits 60 cells"):
+        pp.highly_variable_genes(adata, flavor="seurat_v3")

@@ -1,17 +1,22 @@
 """The threads that both back ends work on."""
 
 import functools
+import itertools
 import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
 A = TypeVar("A")
 T = TypeVar("T")
+
+MOST_PART_THREADS = 4  # about a quarter of their work holds the GIL
+_this_thread = threading.local()
 
 
 def count_threads(n_jobs: int | None) -> int:
@@ -32,6 +37,24 @@ def _libraries() -> ThreadpoolController:
 
 def blas_threads(n_threads: int) -> AbstractContextManager[object]:
     return _libraries().limit(limits=n_threads, user_api="blas")
+
+
+def spare_threads(n_threads: int) -> int:
+    """1 inside `map_parts`, which already has them all at work."""
+    return 1 if getattr(_this_thread, "has_a_part", False) else n_threads
+
+
+def map_parts(function: Callable[..., T], n_threads: int, first: Sequence[Any], *others: Iterable[Any]) -> list[T]:
+    """As `map`, for NumPy work on samples or blocks of genes. Only the outermost call with several takes threads."""
+
+    def in_thread(arguments: tuple[Any, ...]) -> T:
+        _this_thread.has_a_part = True
+        return function(*arguments)
+
+    arguments = zip(first, *others, strict=True)
+    if spare_threads(n_threads) == 1 or len(first) == 1:
+        return list(itertools.starmap(function, arguments))
+    return list(map_ordered(in_thread, arguments, min(n_threads, MOST_PART_THREADS)))
 
 
 def map_ordered(function: Callable[[A], T], items: Iterable[A], n_threads: int) -> Iterator[T]:

@@ -1,12 +1,14 @@
 """The fit, from the first pass over the counts to the choice of variable genes."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from sct_gpu.backends.protocol import Genes, Host, ResidualSums
+from sct_gpu.backends.threads import map_parts
 from sct_gpu.engine.histogram import Summary, summarize
 from sct_gpu.engine.stream import Stream
 from sct_gpu.messages import some_of, stage, warn
@@ -29,26 +31,23 @@ def _parameter_tables(
     stream: Stream, population: Population, summary: Summary, samples: list[str], options: FitOptions
 ) -> tuple[Table, Host, Host]:
     """Samples x genes tables, each sample's variance floor, and the drawn cells."""
+    n_threads = stream.backend.n_threads
+
+    def start(sample: int, rows: Host) -> tuple[Abundance, Table]:
+        name = stream.name if options.split_by is None else f"Sample {samples[sample]!r} of obs[{options.split_by!r}]"
+        abundance = Abundance.of(summary.of_sample(sample), len(rows), options.min_cells, name)
+        return abundance, offset_parameters(
+            abundance, population.depth[rows].sum() if options.depth_key else None, options
+        )
+
     with stage("gene summaries"):
-        abundances = [
-            Abundance.of(
-                summary.of_sample(sample),
-                int(size),
-                options.min_cells,
-                stream.name if options.split_by is None else f"Sample {label!r} of obs[{options.split_by!r}]",
-            )
-            for sample, (label, size) in enumerate(zip(samples, population.sizes, strict=True))
-        ]
-        tables = [
-            offset_parameters(abundance, population.depth[rows].sum() if options.depth_key else None, options)
-            for abundance, rows in zip(abundances, population.members, strict=True)
-        ]
+        abundances, tables = zip(*map_parts(start, n_threads, range(len(samples)), population.members), strict=True)
     population.warn_of_empty()
     drawn = np.empty(0, np.int64)
     if options.flavor != "offset":
         raws, drawn = raw_fits(stream, population, summary, abundances, options)
         with stage("regularization"):
-            smoothed = [regularize(*parts, options.flavor) for parts in zip(tables, abundances, raws, strict=True)]
+            smoothed = map_parts(partial(regularize, flavor=options.flavor), n_threads, tables, abundances, raws)
         if skipped := [label for label, done in zip(samples, smoothed, strict=True) if not done]:
             where = "" if options.split_by is None else f" in {some_of(skipped)}"
             warn(f"Too few overdispersed genes{where}: smoothing is skipped, and each gene keeps its own estimate.")

@@ -3,6 +3,7 @@
 import numpy as np
 
 from sct_gpu.backends.protocol import Backend, Cells, Genes, Host, ResidualSums
+from sct_gpu.backends.threads import map_parts
 from sct_gpu.engine.stream import Stream
 from sct_gpu.engine.sums import stored_residual_sums, uploaded
 from sct_gpu.messages import stage
@@ -51,19 +52,22 @@ def residual_sums(
 ) -> ResidualSums:
     """`everywhere` marks, per sample, genes with no zeros. Their zeros' part must cancel, so it is not binned."""
     sums = stored_residual_sums(stream, cells, genes, ranking_clips, output_clip)
+
+    def add_zeros(rows: Host, sample: int) -> None:
+        if not len(rows):
+            return
+        own, clips = take_samples(genes, [sample]), (ranking_clips[sample], output_clip)
+        depth, design = cells.depth[rows], cells.covariates[rows]
+        zeros = _zero_sums(stream.backend, *depth_points(depth, design), own, *clips)
+        if len(exact := np.flatnonzero(everywhere[sample])):
+            parts = _zero_sums(stream.backend, depth, with_intercept(design).T, take_genes(own, exact), *clips)
+            for binned, part in zip(zeros, parts, strict=True):
+                binned[exact] = part
+        for total, part in zip(sums, zeros, strict=True):
+            total[sample] += part
+
     with stage("zeros' sums"):
-        for sample, rows in enumerate(members):
-            if not len(rows):
-                continue
-            own, clips = take_samples(genes, [sample]), (ranking_clips[sample], output_clip)
-            depth, design = cells.depth[rows], cells.covariates[rows]
-            zeros = _zero_sums(stream.backend, *depth_points(depth, design), own, *clips)
-            if len(exact := np.flatnonzero(everywhere[sample])):
-                parts = _zero_sums(stream.backend, depth, with_intercept(design).T, take_genes(own, exact), *clips)
-                for binned, part in zip(zeros, parts, strict=True):
-                    binned[exact] = part
-            for total, part in zip(sums, zeros, strict=True):
-                total[sample] += part
+        map_parts(add_zeros, stream.backend.n_threads, members, range(len(members)))
     return sums
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from sct_gpu.backends.arrays import column_of_gene, densified
 from sct_gpu.backends.protocol import Array, Backend, Cells, Columns, Genes, Host, ResidualSums
+from sct_gpu.backends.threads import blas_threads
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.stream import Stream
 from sct_gpu.engine.sums import Sums, cells_of, uploaded
@@ -16,6 +17,7 @@ from sct_gpu.model.tables import take_genes
 
 MOST_STEPS = 50
 LONGEST_STEP = 2.0  # in ln mu, for any cell
+LAST_STEP = 3e-3  # the error after it is about its square
 LEAST_GAIN = 1e-6  # in log-likelihood
 MOST_EXPONENT = 30.0
 
@@ -59,11 +61,15 @@ def _newton_sums(
         for sample, local, rows in _by_sample(backend, chunk, cells):
             terms = with_intercept(cells.covariates[rows]).astype(np.float32)
             mu = _exp(xp, backend.upload(np.column_stack([terms, np.log(cells.depth[rows])])) @ log_means[sample])
-            damping = 1 / (1 + dispersion[sample] * mu)
-            gap = (counts[local] - mu) * damping
+            gap, inflation = counts[local], dispersion[sample] * mu  # the blocks are large, so all else is in place
+            inflation += 1
+            gap -= mu
+            gap /= inflation
             score[sample] += backend.upload(terms.T) @ gap
-            mu *= damping  # the observed information: Fisher's would converge only linearly
-            mu *= 1 + dispersion[sample] * gap
+            mu /= inflation
+            gap *= dispersion[sample]  # the observed information: Fisher's would converge only linearly
+            gap += 1
+            mu *= gap
             information[sample] += backend.upload((terms[:, first] * terms[:, second]).T) @ mu
     return Sums(map(backend.download, (score, information)))
 
@@ -84,7 +90,8 @@ def fit_coefficients(stream: Stream, cells: Cells, genes: Genes, usable: Host, f
             _newton_sums, cells, take_genes(genes, left), column_of_gene(left, n_genes), coefficients[..., left]
         )
         sums_bytes = 8 * len(usable) * len(first) * len(left)
-        scores, informations = stream.sum("covariates", task, sums_bytes).arrays
+        with blas_threads(1):
+            scores, informations = stream.sum("covariates", task, sums_bytes).arrays
         for sample, terms in enumerate(map(np.flatnonzero, usable)):
             own = active[sample, left]
             matrix = np.empty((own.sum(), n_terms, n_terms))
@@ -93,8 +100,9 @@ def fit_coefficients(stream: Stream, cells: Cells, genes: Genes, usable: Host, f
             # The ridge outweighs the float32 rounding in directions that the counts hardly constrain.
             matrix = matrix * (1 + 1e-5 * np.eye(len(terms))) + 1e-9 * np.eye(len(terms))
             step = np.linalg.solve(matrix, score[..., None])[..., 0]
-            active[sample, left[own]] = (step * score).sum(axis=1) > LEAST_GAIN
-            step /= np.maximum((np.abs(step) * reach[terms]).max(axis=1, keepdims=True) / LONGEST_STEP, 1)
+            length = (np.abs(step) * reach[terms]).max(axis=1)
+            active[sample, left[own]] = ((step * score).sum(axis=1) > LEAST_GAIN) & (length > LAST_STEP)
+            step /= np.maximum(length / LONGEST_STEP, 1)[:, None]
             coefficients[sample, terms[:, None], left[own]] += step.T
     return coefficients.astype(np.float32), ~active
 
@@ -129,5 +137,6 @@ def residual_sums(
     stream: Stream, cells: Cells, genes: Genes, coefficients: Host, ranking_clips: Host, output_clip: float
 ) -> ResidualSums:
     task = partial(_residual_sums, cells, genes, coefficients, ranking_clips, output_clip)
-    ranked, excess = stream.sum("residual sums", task, 4 * genes.table.nbytes).arrays
+    with blas_threads(1):
+        ranked, excess = stream.sum("residual sums", task, 4 * genes.table.nbytes).arrays
     return ResidualSums(ranked, excess, ranked[..., :0])

@@ -57,8 +57,8 @@ class Population:
 
 def median_depth(depth: Host) -> float:
     """The median on the log scale."""
-    middle = [(len(depth) - 1) // 2, len(depth) // 2]
-    return float(np.sqrt(np.partition(depth, middle)[middle].prod()))
+    halves, middle = np.partition(depth, len(depth) // 2), len(depth) // 2
+    return float(np.sqrt(halves[: len(depth) - middle].max() * halves[middle]))
 
 
 def check_given_depths(depth: Host, totals: Host, key: str) -> None:

@@ -1,11 +1,13 @@
 """Draws each sample's cells and genes, and estimates those genes. All samples share the passes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sct_gpu.backends.protocol import Host, Likelihood
+from sct_gpu.backends.threads import map_parts
 from sct_gpu.engine.histogram import GeneCounts, Summary, summarize
 from sct_gpu.engine.stream import Stream
 from sct_gpu.engine.sums import depth_moments, stored_residual_sums
@@ -61,7 +63,9 @@ def _choose_genes(
     return genes[draw.draw_weighted(random, rarity, wanted)], np.ones(wanted)
 
 
-def likelihoods(stream: Stream, cells: Population, genes: list[Host], counts: list[GeneCounts]) -> Iterator[Likelihood]:
+def likelihoods(
+    stream: Stream, cells: Population, genes: Sequence[Host], counts: Sequence[GeneCounts]
+) -> Iterator[Likelihood]:
     """One pass, for each sample's `genes`, whose histograms are `counts`."""
     position = np.zeros(len(cells.depth))
     slot = np.full((cells.n_samples, stream.shape[1]), -1, np.int32)
@@ -78,7 +82,7 @@ def likelihoods(stream: Stream, cells: Population, genes: list[Host], counts: li
     )
 
 
-def _v1_starts(stream: Stream, cells: Population, genes: list[Host], fits: list[Estimates]) -> list[Host]:
+def _v1_starts(stream: Stream, cells: Population, genes: Sequence[Host], fits: list[Estimates]) -> list[Host]:
     """`cells / sum((y/mu - 1)**2)`, from the stored entries: a single shallow cell would ruin it on the nodes.
 
     With a huge dispersion `a`, a squared Pearson residual is `(y/mu - 1)**2 / a`.
@@ -98,7 +102,7 @@ def _v1_starts(stream: Stream, cells: Population, genes: list[Host], fits: list[
 
 
 def raw_fits(
-    stream: Stream, population: Population, summary: Summary, abundances: list[Abundance], options: FitOptions
+    stream: Stream, population: Population, summary: Summary, abundances: Sequence[Abundance], options: FitOptions
 ) -> tuple[list[RawFit], Host]:
     """Also returns the drawn cells, sample by sample in the order drawn."""
     with stage("draw"):
@@ -118,30 +122,28 @@ def raw_fits(
             stream, cells = stream.only(rows), population.take(rows)
         summary = summarize(stream, cells.sample, cells.n_samples, "drawn cells")
 
-    genes, weights, counts = [], [], []
-    with stage("draw"):
-        for sample, (abundance, random) in enumerate(zip(abundances, uniforms, strict=True)):
-            histograms = summary.of_sample(sample)
-            own, chances = _choose_genes(options, abundance, histograms.detected(), random)
-            genes.append(own)
-            weights.append(chances)
-            counts.append(histograms.take(own))
+    backend, n_threads = stream.backend, stream.backend.n_threads
 
-    per_sample = likelihoods(stream, cells, genes, counts)
-    depths = [cells.depth[rows] for rows in cells.members]
-    backend = stream.backend
-    if options.flavor == "v2":
+    def draw_genes(sample: int) -> tuple[Host, Host, GeneCounts]:
+        histograms = summary.of_sample(sample)
+        own, chances = _choose_genes(options, abundances[sample], histograms.detected(), uniforms[sample])
+        return own, chances, histograms.take(own)
+
+    def fit_v2(own: GeneCounts, depth: Host, likelihood: Likelihood) -> Estimates:
         trend = "all" if options.fit_genes is None else "blocks"
+        return estimate_v2(backend, likelihood, *own.mean_and_variance(len(depth)), depth.mean(), trend)
+
+    with stage("draw"):
+        genes, weights, counts = zip(*map_parts(draw_genes, n_threads, range(cells.n_samples)), strict=True)
+    per_sample, depths = likelihoods(stream, cells, genes, counts), [cells.depth[rows] for rows in cells.members]
+    if options.flavor == "v2":
         with stage("Newton"):
-            fits = [
-                estimate_v2(backend, likelihood, *own.mean_and_variance(len(depth)), depth.mean(), trend)
-                for likelihood, own, depth in zip(per_sample, counts, depths, strict=True)
-            ]
+            fits = map_parts(fit_v2, n_threads, counts, depths, per_sample)
     else:
         with stage("Newton"):
             kept = list(per_sample)
-            fits = [poisson_regression(one, np.ptp(depth) > 0) for one, depth in zip(kept, depths, strict=True)]
+            fits = map_parts(poisson_regression, n_threads, kept, (np.ptp(depth) > 0 for depth in depths))
         starts = _v1_starts(stream, cells, genes, fits)
         with stage("Newton"):
-            fits = [estimate_v1(backend, *parts) for parts in zip(kept, fits, starts, strict=True)]
+            fits = map_parts(partial(estimate_v1, backend), n_threads, kept, fits, starts)
     return [RawFit(*parts) for parts in zip(genes, weights, fits, strict=True)], drawn

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from sct_gpu.backends.protocol import Host
-from sct_gpu.backends.threads import map_ordered
+from sct_gpu.backends.threads import map_parts
 
 CUT = 4.0
 WINDOW_ENTRIES = 1 << 17
@@ -47,6 +47,5 @@ def running_median(values: Host, n_threads: int = 1) -> Host:
         seen = np.cumsum(weights.take(keys & ((1 << shift) - 1)), axis=1)
         return values[order[keys[np.arange(len(keys)), (seen < 0.5).sum(axis=1)] >> shift]]
 
-    starts = range(0, len(windows), batch)
-    medians = list(map_ordered(medians_from, starts, n_threads) if len(starts) > 1 else map(medians_from, starts))
+    medians = map_parts(medians_from, n_threads, range(0, len(windows), batch))
     return np.pad(np.concatenate(medians), (window // 2, window - 1 - window // 2), mode="edge")

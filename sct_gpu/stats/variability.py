@@ -7,7 +7,6 @@ from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.histogram import GeneCounts, summarize
 from sct_gpu.engine.stream import Stream
 from sct_gpu.engine.sums import gene_sums, row_totals
-from sct_gpu.model.estimate import inverse
 from sct_gpu.model.moments import mean_and_variance
 
 
@@ -54,11 +53,12 @@ def standardized_variances(stream: Stream, batch: Host, span: float) -> tuple[Ho
     """Of counts scaled by a loess trend of variance on mean, and clipped (Stuart et al. 2019)."""
     sizes = np.bincount(batch)
     summary = summarize(stream, batch, len(sizes))
-    scores, linear, squared = (np.empty((len(sizes), stream.shape[1])) for _ in range(3))
-    for index, size in enumerate(sizes.tolist()):
+
+    def of_batch(index: int) -> tuple[Host, Host, Host]:
         counts = summary.of_sample(index)
-        scores[index] = _standardized_variance(counts, size, span)
-        linear[index], squared[index] = counts.sum(), counts.sum(np.square)
+        return _standardized_variance(counts, int(sizes[index]), span), counts.sum(), counts.sum(np.square)
+
+    scores, linear, squared = np.stack([of_batch(index) for index in range(len(sizes))], axis=1)
     return scores, pooled_moments(linear, squared, len(batch))
 
 
@@ -74,10 +74,7 @@ def binomial_deviances(stream: Stream, batch: Host) -> tuple[Host, dict[str, Hos
     from scipy.special import xlog1py, xlogy
 
     plain = gene_sums(stream, batch)
-    filled = plain.totals > 0
-    saturated = np.zeros(plain.linear.shape)
-    found = gene_sums(stream, np.where(filled, batch, np.int32(-1)), inverse(plain.totals), binomial=True).squared
-    saturated[: len(found)] = found
+    saturated = gene_sums(stream, batch, 1 / np.maximum(plain.totals, 1), binomial=True).squared
     total = plain.linear.sum(axis=1, keepdims=True)
     share = plain.linear / np.maximum(total, 1)
     null = xlogy(plain.linear, share) + xlog1py(total - plain.linear, -share)

@@ -12,7 +12,7 @@ from sct_gpu.backends.cpu import baselines, corrected, layouts, newton, residual
 from sct_gpu.backends.cpu.rows import Rows, longest_row
 from sct_gpu.backends.cpu.vectors import LANES
 from sct_gpu.backends.protocol import Cells, Columns, Csr, Flaw, Genes, Host, Likelihood, Plan, ResidualSums, T
-from sct_gpu.backends.threads import run_together
+from sct_gpu.backends.threads import run_together, spare_threads
 
 CHUNK_ENTRIES = 1 << 21  # smaller ones cost Python calls, larger ones leave the last-level cache
 SPARE_BYTES = 192 << 20
@@ -125,7 +125,7 @@ class CpuBackend:
         return estimate, converged
 
     def _share_genes(self, work: Callable[[slice], Any], n_genes: int) -> None:
-        n = max(1, min(self.n_threads, n_genes // GENES_PER_THREAD))
+        n = max(1, min(spare_threads(self.n_threads), n_genes // GENES_PER_THREAD))
         self.run(lambda worker: work(slice(n_genes * worker // n, n_genes * (worker + 1) // n)), n)
 
     def zero_residual_sums(

@@ -2,7 +2,10 @@
 
 import math
 
+from sct_gpu.backends.cpu.formulas import wide_log1p
 from sct_gpu.backends.cpu.jit import helper, kernel
+from sct_gpu.backends.cpu.moves import load
+from sct_gpu.backends.cpu.vectors import LANES, spread, total
 from sct_gpu.backends.protocol import Host
 
 MAX_STEPS = 100
@@ -77,13 +80,13 @@ def solve_intercepts(
         x = math.log(count_total / depth_total)
         low, high = x - INTERCEPT_REACH, x + INTERCEPT_REACH
         for _ in range(MAX_STEPS):
-            rate, slope, curvature = math.exp(x), 0.0, 0.0
-            for k in range(len(depths)):
-                mu = rate * depths[k]
-                damping = 1.0 / (1.0 + a * mu)
-                slope += (weights[k] - cell_weights[k] * mu) * damping
-                curvature -= (cell_weights[k] + a * weights[k]) * mu * damping * damping
-            step, low, high = _bracketed_step(x, slope, curvature, low, high)
+            rate, slope, curvature = math.exp(x), spread(0.0), spread(0.0)
+            for k in range(0, len(depths), LANES):
+                mu, weight, cells = rate * load(depths, k), load(weights, k), load(cell_weights, k)
+                damping = 1 / (1 + a * mu)
+                slope = slope + (weight - cells * mu) * damping
+                curvature = curvature - (cells + a * weight) * mu * damping * damping
+            step, low, high = _bracketed_step(x, total(slope), total(curvature), low, high)
             x += step
             if abs(step) < TOLERANCE:
                 converged[gene] = True
@@ -111,18 +114,18 @@ def _slope_at_poisson(
 @helper
 def _mean_terms(a: float, cell_weights: Host, weights: Host, means: Host) -> tuple[float, float]:
     """The part of the slope and curvature in `ln a` that depends on the means, Cox-Reid's included."""
-    slope = curvature = r1 = r2 = r3 = 0.0
-    for k in range(len(means)):
-        damping = 1.0 / (1.0 + a * means[k])
-        r = means[k] * damping
-        gap = math.log1p(a * means[k]) / a - r
-        slope += cell_weights[k] * gap - weights[k] * a * r
-        curvature += cell_weights[k] * (a * r * r - gap) - weights[k] * a * r * damping
-        r1 += cell_weights[k] * r
-        r2 += cell_weights[k] * r * r
-        r3 += cell_weights[k] * r * r * r
-    penalty = a * r2 / r1
-    return slope + COX_REID * penalty, curvature + COX_REID * (penalty + penalty**2 - 2 * a * a * r3 / r1)
+    slope = curvature = r1 = r2 = r3 = spread(0.0)
+    for k in range(0, len(means), LANES):
+        mu, weight, cells = load(means, k), load(weights, k), load(cell_weights, k)
+        damping = 1 / (1 + a * mu)
+        r = mu * damping
+        gap = wide_log1p(a * mu) * (1 / a) - r
+        slope = slope + cells * gap - weight * a * r
+        curvature = curvature + cells * (a * r * r - gap) - weight * a * r * damping
+        r1, r2, r3 = r1 + cells * r, r2 + cells * r * r, r3 + cells * r * r * r
+    penalty = a * total(r2) / total(r1)
+    bend = penalty + penalty**2 - 2 * a * a * total(r3) / total(r1)
+    return total(slope) + COX_REID * penalty, total(curvature) + COX_REID * bend
 
 
 @kernel
