@@ -118,7 +118,7 @@ def _negative_binomial(rng: np.random.Generator, means: Host, thetas: Host) -> C
     A count is a sum of bursts, which arrive at the rate `theta * log1p(mu / theta)` in a unit of time and have
     logarithmic sizes. So after the first, the rest is negative binomial, with mu and theta scaled by the time left.
     """
-    arrival: Host = rng.standard_exponential(means.shape)
+    arrival = rng.standard_exponential(means.size).reshape(means.shape)
     at = np.nonzero(arrival < means)  # the rate is at most the mean
     mu, theta = means[at], np.minimum(np.broadcast_to(thetas, means.shape)[at], POISSON_THETA)
     left = 1 - arrival[at] / (theta * np.log1p(mu / theta))
