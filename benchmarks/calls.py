@@ -136,10 +136,8 @@ def _drop_ins(counts: Callable[[], AnnData], normalized: Callable[[], AnnData]) 
         ("normalize_pearson_residuals_pca", variable, {}),
         ("recipe_pearson_residuals", variable, {"n_top_genes": min(1000, counts().n_vars)}),
     ):
-        ours, theirs = (
-            partial(getattr(one.pp, name.split(",")[0]), **options) for one in (experimental, sc.experimental)
-        )
-        yield Call(f"experimental.pp.{name}", given, ours, (theirs,))
+        ours, theirs = (getattr(module.pp, name.split(",")[0]) for module in (experimental, sc.experimental))
+        yield Call(f"experimental.pp.{name}", given, partial(ours, **options), (partial(theirs, **options),))
 
 
 def all_calls(adata: AnnData, backend: str) -> Iterator[Call]:

@@ -1,15 +1,15 @@
-"""All that a machine with a GPU should check, in about 8 minutes: tests, compute-sanitizer and the benchmark.
+"""All that a machine with a GPU should check, in 8 minutes: the benchmark, the tests and compute-sanitizer.
 
 Writes gpu.json and gpu.md, the table for docs/performance.md. Exits with 1 if a check failed or did not run.
 """
 
 import importlib.util
 import json
-import os
 import shutil
 import subprocess
 import sys
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,37 +27,36 @@ from benchmarks import peers
 from benchmarks.measure import describe_host, markdown, measure, n_bytes, shallow_copy
 from sct_gpu.backends import select_backend
 from sct_gpu.backends.cuda import launchers
+from sct_gpu.backends.threads import count_threads
 from sct_gpu.synthetic import synthetic_counts
 
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "gpu", "-p", "no:cacheprovider"]
 EACH_KERNEL = ["tests/test_kernels.py", "-k", "256"]
-SECONDS_FOR_TESTS, SECONDS_PER_SANITIZER = 150, 70
+SECONDS_IN_ALL = 460  # with start-up, under 8 minutes
 
 
-def check(command: list[str], seconds: int) -> str:
+def check(command: list[str], seconds: float) -> str:
     if shutil.which(command[0]) is None:
         return f"not run: {command[0]} is not on PATH"
     try:
         done = subprocess.run(command, cwd=ROOT, timeout=seconds, capture_output=True, text=True)
     except subprocess.TimeoutExpired:
-        return f"not finished in {seconds} s"
+        return f"not finished in {seconds:.0f} s"
     print(done.stdout[-3000:], done.stderr[-3000:])
     return "passed" if done.returncode == 0 else "FAILED"
 
 
-def checks(tests: str) -> dict[str, str]:
-    found = {"tests": check([*PYTEST, tests, "-n", str(min(8, os.cpu_count() or 1))], SECONDS_FOR_TESTS)}
+def checks(tests: str, deadline: float) -> Iterator[tuple[str, str]]:
+    """Each may take a share of the time that is left."""
+    parallel = [*PYTEST, tests, "-n", str(min(8, count_threads(None)))]
+    yield "tests", check(parallel, 0.6 * (deadline - time.monotonic()))
     # Without CuPy's pool each array has its own allocation, whose bounds memcheck knows.
     unpooled = "import sys, cupy, pytest; cupy.cuda.set_allocator(None); sys.exit(pytest.main(sys.argv[1:]))"
-    for tool in ("memcheck", "racecheck"):
+    for tool, share in (("memcheck", 0.5), ("racecheck", 1)):
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-c", unpooled]
-        found[tool] = (
-            "not run: emulated"
-            if is_emulated()
-            else check([*sanitizer, *PYTEST[3:], *EACH_KERNEL], SECONDS_PER_SANITIZER)
-        )
-    return found
+        command, seconds = [*sanitizer, *PYTEST[3:], *EACH_KERNEL], share * (deadline - time.monotonic())
+        yield tool, "not run: emulated" if is_emulated() else check(command, seconds)
 
 
 def is_emulated() -> bool:
@@ -130,17 +129,15 @@ def tables(report: dict[str, Any]) -> str:
         own = run["kernels"][name]
         return f"{1000 * own['seconds']:.1f} ms, {own['GB/s']:.0f} GB/s, {own['GB/s'] / run['copy GB/s']:.0%} of a copy"
 
-    return "\n\n".join(
-        [
-            f"{report['device']}; {report['host']}",
-            markdown(["Check", "Outcome"], report["checks"].items()),
-            markdown(
-                ["Seconds", *sizes],
-                ([name, *(f"{run['seconds'][name]:.3f}" for run in runs)] for name in runs[0]["seconds"]),
-            ),
-            markdown(["Kernel", *sizes], ([name, *(rate(run, name) for run in runs)] for name in runs[0]["kernels"])),
-        ]
-    )
+    first = runs[0] if runs else {"seconds": (), "kernels": ()}
+    times = ([name, *(f"{run['seconds'][name]:.3f}" for run in runs)] for name in first["seconds"])
+    rates = ([name, *(rate(run, name) for run in runs)] for name in first["kernels"])
+    parts = [
+        (["Check", "Outcome"], report["checks"].items()),
+        (["Seconds", *sizes], times),
+        (["Kernel", *sizes], rates),
+    ]
+    return "\n\n".join([f"{report['device']}; {report['host']}", *(markdown(*part, echo=False) for part in parts)])
 
 
 @click.command(help=__doc__)
@@ -150,16 +147,26 @@ def tables(report: dict[str, Any]) -> str:
 @click.option("--tests", default="tests", help="The folder or file of tests to run.")
 @click.option("--out", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(cells: list[int], genes: int, depth: float, tests: str, out: Path) -> None:
-    report = {
-        "device": select_backend("cuda", None).device_name(),
-        "host": describe_host(),
-        "checks": checks(tests),
-        "runs": [],
-    }
-    for n_cells in cells:  # written after each size, so that a run that is cut short leaves something
-        report["runs"].append(benchmark(n_cells, genes, depth))
+    deadline, device = time.monotonic() + SECONDS_IN_ALL, select_backend("cuda", None).device_name()
+    report: dict[str, Any] = {"device": device, "host": describe_host(), "checks": {}, "runs": []}
+
+    def save() -> None:
+        """After each step, so that a run that is cut short leaves something."""
         (out / "gpu.json").write_text(json.dumps(report, indent=1))
         (out / "gpu.md").write_text(tables(report) + "\n")
+
+    for n_cells in cells:
+        try:
+            report["runs"].append(benchmark(n_cells, genes, depth))
+        except Exception as error:  # the tests may then show why
+            traceback.print_exc()
+            report["checks"][f"{n_cells:,} cells"] = f"FAILED: {type(error).__name__}"
+        save()
+    cupy.get_default_memory_pool().free_all_blocks()
+    for name, outcome in checks(tests, deadline):
+        report["checks"][name] = outcome
+        save()
+    print((out / "gpu.md").read_text())
     sys.exit(any(outcome not in ("passed", "not run: emulated") for outcome in report["checks"].values()))
 
 

@@ -2,10 +2,8 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import anndata
 import click
@@ -14,20 +12,10 @@ from anndata import AnnData
 
 import sct_gpu
 from benchmarks import peers
-from benchmarks.measure import Run, describe_host, markdown, measure, measure_python, n_bytes, shallow_copy
+from benchmarks.measure import Run, describe_host, markdown, measure, n_bytes, shallow_copy
 from sct_gpu.synthetic import synthetic_counts
 
 MOST_CELLS_FOR_R = 20_000  # R takes over 0.6 MB a cell
-START_UP = """
-import time, anndata
-start = time.perf_counter()
-import sct_gpu
-imported = time.perf_counter()
-adata = anndata.read_h5ad(__import__("sys").argv[1])
-read = time.perf_counter()
-sct_gpu.pp.sctransform(adata, backend="cpu")
-print(imported - start, time.perf_counter() - read)
-"""
 
 
 def compare(adata: AnnData, backend: str, r_jobs: dict[str, tuple[str, str]]) -> Iterator[list[object]]:
@@ -59,14 +47,6 @@ def compare(adata: AnnData, backend: str, r_jobs: dict[str, tuple[str, str]]) ->
         yield row(name, run, run.result)
 
 
-def start_up() -> Iterator[list[object]]:
-    with tempfile.TemporaryDirectory() as folder:
-        synthetic_counts(6000, 5000).write_h5ad(path := Path(folder) / "counts.h5ad")
-        fresh_cache = f"import os; os.environ['NUMBA_CACHE_DIR'] = {folder!r}\n{START_UP}"
-        for label in ("first ever", "later"):
-            yield [label, *(f"{float(x):.2f}" for x in measure_python(fresh_cache, path).result.split()[:2])]
-
-
 @click.command(help=__doc__)
 @click.option("--cells", type=int, multiple=True, default=(20_000, 100_000), help="Sizes to simulate.")
 @click.option("--genes", default=17_000)
@@ -89,7 +69,6 @@ def main(cells: list[int], genes: int, data: list[str], backend: str, rscript: s
         markdown(
             ["Program", "Seconds", "Slower by", "Peak memory above the input", "Notes"], compare(adata, backend, r_jobs)
         )
-    markdown(["Process", "import sct_gpu after anndata (s)", "First call (s)"], start_up())
 
 
 if __name__ == "__main__":

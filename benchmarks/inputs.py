@@ -31,10 +31,10 @@ INPUTS: dict[str, Callable[[int], AnnData]] = {
 """Each is sized by the number of cells of the plain one."""
 
 
-def make_input(name: str, n_cells: int) -> AnnData:
+def make_input(name: str, n_cells: int, n_samples: int | None = None) -> AnnData:
     """With covariates, interleaved samples and a gene set."""
     adata = INPUTS[name](n_cells)
-    n_samples = adata.n_obs // 200 if name == MANY_SAMPLES else min(adata.n_obs // 2000, 50)
+    n_samples = n_samples or (adata.n_obs // 200 if name == MANY_SAMPLES else min(adata.n_obs // 2000, 50))
     adata.obs[["x", "y", "z"]] = np.random.default_rng(0).normal(size=(adata.n_obs, 3))
     adata.obs["sample"] = (np.arange(adata.n_obs) % max(n_samples, 2)).astype(str)
     adata.obs["sample"] = adata.obs["sample"].astype("category")

@@ -3,6 +3,7 @@
 The floor is the time to read the counts once and write the outputs once, at the measured bandwidth of a copy.
 """
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,19 +29,16 @@ SECONDS_WORTH_REPEATING = 10
 
 
 class Timing(NamedTuple):
-    input: str
     call: str
     seconds: float
-    floor: float | None
-    extra_bytes: int
-    peer: float | str | None  # text if it failed
+    least_bytes: int | None  # that must be read and written; None if the call does not read the counts
+    extra_bytes: int  # at the peak, above the input and the outputs
+    peer_seconds: float | None = None
 
-    def row(self) -> list[str]:
-        over_floor = "" if self.floor is None else f"{self.seconds / self.floor:.1f}x"
-        own = [self.call, f"{self.seconds:.3f}", over_floor, f"{self.extra_bytes / 1e9:.2f}"]
-        if isinstance(self.peer, float):
-            return [*own, f"{self.peer:.3f}", f"{self.peer / self.seconds:.1f}x"]
-        return [*own, self.peer or "", ""]
+    def row(self, bandwidth: float) -> list[str]:
+        over_floor = "" if self.least_bytes is None else f"{self.seconds * bandwidth / self.least_bytes:.1f}x"
+        own, peer = [self.call, f"{self.seconds:.3f}", over_floor, f"{self.extra_bytes / 1e9:.2f}"], self.peer_seconds
+        return [*own, "", ""] if peer is None else [*own, f"{peer:.3f}", f"{peer / self.seconds:.1f}x"]
 
 
 def _new_bytes(result: Any, given: AnnData) -> int:
@@ -58,41 +56,39 @@ def _peer_seconds(peer: Job, given: AnnData) -> float:
     return seconds if seconds > SECONDS_WORTH_REPEATING else min(seconds, measure(peer, given.copy, repeats=1).seconds)
 
 
-def time_call(name: str, call: Call, bandwidth: float, with_peers: bool) -> Timing:
+def time_call(call: Call) -> Timing:
     given = call.given()
     fresh = partial(shallow_copy, given)
     seconds = measure(call.ours, fresh, repeats=1).seconds
     run = measure(call.ours, fresh, repeats=1 if seconds > SECONDS_WORTH_REPEATING else 3)
-    seconds, outputs, extra = run.seconds, _new_bytes(run.result, given), run.extra_bytes
-    del run
-    floor = (n_bytes(given.X) + outputs) / bandwidth if call.reads_counts else None
-    peer: float | str | None
-    try:
-        peer = min((_peer_seconds(one, given) for one in call.peers if with_peers), default=None)
-    except (ValueError, MemoryError) as error:
-        peer = f"fails: {type(error).__name__}"
-    return Timing(name, call.name, seconds, floor, max(extra - outputs, 0), peer)
+    outputs = _new_bytes(run.result, given)
+    least_bytes = n_bytes(given.X) + outputs if call.reads_counts else None
+    return Timing(call.name, run.seconds, least_bytes, max(run.extra_bytes - outputs, 0))
 
 
 @click.command(help=__doc__)
 @click.option("--cells", default=100_000, help="Of the plain input. The others scale with it.")
 @click.option("--input", "inputs", multiple=True, type=click.Choice(list(INPUTS)), default=list(INPUTS))
 @click.option("--backend", "backends", multiple=True, default=available_backends, help="By default, all that run here.")
-@click.option("--only", default="", help="Only the calls whose names hold this text.")
+@click.option("--only", default="", help="Only the calls whose names match this regular expression.")
 @click.option("--peers/--no-peers", "with_peers", default=True)
 def main(cells: int, inputs: list[str], backends: list[str], only: str, with_peers: bool) -> None:
-    bandwidth, timings = host_bandwidth(), []
+    bandwidth, leads = host_bandwidth(), []
     print(f"{describe_host()}; copy bandwidth {bandwidth / 1e9:.1f} GB/s\n")
 
     def rows(name: str, adata: AnnData, backend: str) -> Iterator[list[str]]:
         for call in all_calls(adata, backend):
             by_sample = call.name.endswith(("batch_key", "split_by"))
-            if only in call.name and (by_sample or name != MANY_SAMPLES):
+            if re.search(only, call.name) and (by_sample or name != MANY_SAMPLES):
                 try:
-                    timings.append(time_call(f"{name}, {backend}", call, bandwidth, with_peers))
-                    yield timings[-1].row()
+                    timing = time_call(call)
                 except ValueError as error:
                     yield [call.name, f"refused: {error}", "", "", "", ""]
+                    continue
+                if with_peers and call.peers:
+                    timing = timing._replace(peer_seconds=min(_peer_seconds(peer, call.given()) for peer in call.peers))
+                    leads.append((timing.peer_seconds / timing.seconds, [f"{name}, {backend}", *timing.row(bandwidth)]))
+                yield timing.row(bandwidth)
 
     for name in inputs:
         adata = make_input(name, cells)
@@ -100,9 +96,8 @@ def main(cells: int, inputs: list[str], backends: list[str], only: str, with_pee
             n_samples = adata.obs["sample"].nunique()
             print(f"{name}, on {backend}: {adata.n_obs:,} cells in {n_samples} samples x {adata.n_vars:,} genes\n")
             markdown(HEADER, rows(name, adata, backend))
-    compared = sorted((one for one in timings if isinstance(one.peer, float)), key=lambda one: one.peer / one.seconds)
     print("The least leads over a peer\n")
-    markdown(["Input", *HEADER], ([one.input, *one.row()] for one in compared[:10]))
+    markdown(["Input", *HEADER], (row for _, row in sorted(leads)[:10]))
 
 
 if __name__ == "__main__":

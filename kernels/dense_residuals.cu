@@ -23,9 +23,12 @@ extern "C" __global__ void dense_residuals(
         // A thread clears only entries that it read itself, so the last tile needs no barrier before this.
         for (int j = threadIdx.x; j < size; j += blockDim.x) counts[j] = 0.f;
         __syncthreads();
+        // Unrolled, and with each value loaded before it is known to be needed, so that the loads overlap.
+#pragma unroll 4
         for (i64 i = offsets[row] + threadIdx.x; i < stop; i += blockDim.x) {
+            const float count = values[i];
             const i64 j = column_of_gene[genes[i]] - first;
-            if (j >= 0 && j < size) counts[j] = values[i];
+            if (j >= 0 && j < size) counts[j] = count;
         }
         __syncthreads();
         for (int j = threadIdx.x; j < size; j += blockDim.x) {

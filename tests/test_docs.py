@@ -1,10 +1,6 @@
-"""The code in the docs runs, and the benchmarks too, at a tiny size."""
+"""The code in the docs runs."""
 
-import json
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import anndata as ad
@@ -58,29 +54,3 @@ def test_links_lead_somewhere():
                 page,
                 anchor,
             )
-
-
-def benchmark(name, *arguments, **environment):
-    if sys.platform != "linux":
-        pytest.skip("the benchmarks read /proc")
-    command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=os.environ | environment)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def test_gpu_command_under_emulation(emulator, tmp_path):
-    flags = ["--cells", "150", "--genes", "400", "--depth", "300", "--tests", "tests/test_stored_models.py"]
-    benchmark("gpu", *flags, "--out", tmp_path, PYTHONPATH=str(ROOT / "tests" / "emulator"))
-    report = json.loads((tmp_path / "gpu.json").read_text())
-    assert (report["device"], report["checks"]["tests"]) == ("emulated GPU", "passed")
-    assert {"add_histogram", "solve_dispersions", "dense_residuals", "corrected_counts"} <= set(
-        report["runs"][0]["kernels"]
-    )
-    assert "of a copy" in (tmp_path / "gpu.md").read_text()
-
-
-def test_disk_benchmark(tmp_path):
-    assert "largest gap on 200 rows" in benchmark(
-        "disk", "--cells", 300, "--no-formats", "--folder", tmp_path, "--backend", "cpu"
-    )

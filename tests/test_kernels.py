@@ -1,15 +1,22 @@
 """Each kernel of each back end against the plain formulas."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import plain
 import pytest
 import scipy.sparse as sp
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from numpy.lib.array_utils import byte_bounds
 from scipy.special import xlogy
 from support import close
 
 from sct_gpu.backends import select_backend
+from sct_gpu.backends.cpu.rows import Rows, row_of
+from sct_gpu.backends.cpu.vectors import LANES
 from sct_gpu.backends.protocol import Cells, Columns, Csr, Flaw, Genes, ResidualSums
 from sct_gpu.engine.histogram import summarize
 from sct_gpu.engine.opening import open_stream
@@ -284,3 +291,33 @@ def test_corrected_counts_merge_any_two_patterns(backend, n_genes, seed, kept):
     case = Case(n_genes, seed=seed)
     case.y *= np.random.default_rng(seed).random(case.y.shape) < kept
     check_corrected(select_backend(backend, None), case)
+
+
+@pytest.mark.parametrize("lengths", [[0], [1], [0, 7, 0], [8], [9, 0, 0], [16, 1, 2, 3], [3, 17]], ids=str)
+def test_rows_can_be_read_a_vector_past_their_end(lengths):
+    counts = rows_of(np.arange(20) < np.array(lengths)[:, None])
+    rows = Rows.of(counts)
+    for row, length in enumerate(lengths):
+        for part, whole in zip(row_of.py_func(rows, row), counts, strict=False):
+            assert np.array_equal(part, whole[counts.offsets[row] :][:length])
+            assert not length or byte_bounds(part)[1] + 4 * LANES <= byte_bounds(part.base)[1]
+
+
+def test_negative_zero_is_a_count(kernels):
+    counts = rows_of(np.ones((2, 20)))
+    counts.values[[3, 39]] = -0.0
+    assert not kernels.scan(uploaded(kernels, counts))[1]
+
+
+def test_logarithms_of_all_sizes(kernels):
+    y = np.geomspace(1e-12, 1e12, 20_000, dtype="f4")
+    found = kernels.log_scaled(uploaded(kernels, rows_of(y[None])), kernels.upload(np.ones(1)))
+    np.testing.assert_allclose(kernels.download(found), np.log1p(y, dtype="f8"), rtol=3e-7)
+
+
+def test_on_a_cpu_without_avx2(tmp_path):
+    plain_cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    chosen = "256-cpu and (corrected or depth_moments or dense_residuals)"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    done = subprocess.run(command, env=os.environ | plain_cpu, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

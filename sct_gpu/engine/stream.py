@@ -15,7 +15,7 @@ from sct_gpu.backends import select_backend
 from sct_gpu.backends.protocol import Backend, Host
 from sct_gpu.engine.chunks import Chunk, load_chunk
 from sct_gpu.engine.outputs import DenseOutput, Output
-from sct_gpu.io.sinks import DenseInMemory, SparseInMemory, Turn
+from sct_gpu.io.sinks import DenseInMemory, DenseSink, SparseInMemory, SparseSink, Turn
 from sct_gpu.io.sources import Rows, Source, running_total
 from sct_gpu.messages import stage
 from sct_gpu.progress import progress_bar
@@ -165,8 +165,8 @@ class LocalStream:
 
         return functools.reduce(operator.add, self._run(label, workers, fold))
 
-    def write(self, label: str, outputs: Sequence[Output], sinks: Sequence[Any]) -> None:
-        """Compute all outputs in one pass. Each goes to a `DenseSink` or a `SparseSink`, by its kind."""
+    def write(self, label: str, outputs: Sequence[Output], sinks: Sequence[DenseSink | SparseSink]) -> None:
+        """Compute all outputs in one pass. Each goes to a sink of its kind."""
         n = len(self._pieces)
         with self.backend.active():
             steps = [output.prepare(self.backend) for output in outputs]

@@ -65,26 +65,29 @@ def raw_counts(adata: Annotated, layer: str | None) -> Counts:
     return replace(counts_in(adata, counts_layer(adata)), normalized=True)
 
 
-def columns_in(var: pd.DataFrame, raw_var: pd.DataFrame) -> Host:
-    """The column of `var` for each gene of `raw`, or -1."""
-    repeated = (
-        var.index[var.index.duplicated()].union(raw_var.index[raw_var.index.duplicated()]).intersection(var.index)
-    )
-    if len(repeated):
+def columns_in(var: pd.DataFrame, counts: Counts) -> Host | None:
+    """The column of `var` for each gene of `raw`, or -1. None if the genes are the same."""
+    own, wanted = counts.gene_names, var.index
+    if own.equals(wanted):
+        return None
+    if len(repeated := wanted[wanted.duplicated()].union(own[own.duplicated()]).intersection(wanted)):
         raise ValueError(
             f"raw has other genes than var, and several are named {some_of(repeated)}. Make the names unique."
         )
-    return var.index.get_indexer(raw_var.index)
+    return wanted.get_indexer(own)
+
+
+def aligned(counts: Counts, var: pd.DataFrame) -> Counts:
+    """Those of the genes in `var`, which `raw` may exceed."""
+    column = columns_in(var, counts)
+    source = counts.source if column is None else with_genes_at(counts.source, column, len(var))
+    return replace(counts, source=source, var=var)
 
 
 def aligned_counts(adata: AnnData, layer: str | None) -> Counts:
-    """The raw counts of the genes in `var`, which `raw` may exceed."""
     if not isinstance(adata, AnnData):
         raise ValueError(f"Expected an AnnData, not a {type(adata).__name__}.")
-    counts, var = raw_counts(adata, layer), table_of(adata.var)
-    if counts.var is None or counts.var.index.equals(var.index):
-        return replace(counts, var=var)
-    return replace(counts, source=with_genes_at(counts.source, columns_in(var, counts.var), len(var)), var=var)
+    return aligned(raw_counts(adata, layer), table_of(adata.var))
 
 
 @contextmanager

@@ -11,8 +11,7 @@ from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.outputs import Output
 from sct_gpu.engine.stream import Stream
 from sct_gpu.io.changes import REMOVED, Changes, apply_changes
-from sct_gpu.io.combined import with_genes_at
-from sct_gpu.io.inputs import Counts, columns_in, counts_in, table_of
+from sct_gpu.io.inputs import Counts, aligned, columns_in, counts_in, table_of
 from sct_gpu.io.record import DEPTH, KEY, RESIDUALS, Annotated, find_record
 from sct_gpu.messages import stage
 from sct_gpu.model.annotations import gene_mask
@@ -87,7 +86,7 @@ def _gene_changes(match: GeneMatch) -> Changes:
     fitted, genes = match.fitted, match.model_gene
     is_same = np.array_equal(genes, np.arange(fitted.n_genes))
 
-    def aligned(values: Host, absent: Any = np.nan) -> Host:
+    def by_column(values: Host, absent: Any = np.nan) -> Host:
         """Genes last. Tables of many samples are shared with the model, read-only, rather than copied."""
         if not is_same or values.ndim == 1:
             return np.where(genes >= 0, values[..., genes], absent)
@@ -97,15 +96,15 @@ def _gene_changes(match: GeneMatch) -> Changes:
 
     split, options = fitted.options.split_by is not None, fitted.options
     changes: Changes = {
-        ("var", "highly_variable"): np.isfinite(aligned(fitted.rank)),
-        ("var", "highly_variable_rank"): aligned(fitted.rank),
-        ("var", FINGERPRINT): aligned(fitted.pooled("residual_variance")),
-        ("var", "highly_variable_nbatches"): aligned(fitted.n_votes, 0) if split or options.batch_key else REMOVED,
+        ("var", "highly_variable"): np.isfinite(by_column(fitted.rank)),
+        ("var", "highly_variable_rank"): by_column(fitted.rank),
+        ("var", FINGERPRINT): by_column(fitted.pooled("residual_variance")),
+        ("var", "highly_variable_nbatches"): by_column(fitted.n_votes, 0) if split or options.batch_key else REMOVED,
     }
     for name in PARAMETERS:
         table = fitted.tables[name]
-        changes["var", f"sct_{name}"] = REMOVED if split else aligned(table[0])
-        changes["varm", f"sct_{name}"] = aligned(table).T if split else REMOVED
+        changes["var", f"sct_{name}"] = REMOVED if split else by_column(table[0])
+        changes["varm", f"sct_{name}"] = by_column(table).T if split else REMOVED
     return changes
 
 
@@ -126,15 +125,14 @@ def normalize(adata: Annotated, request: Request, produce: Produce = in_memory) 
         stream.require_room(4 * n_columns * request.store_residuals, placement.output is not None)
     placement.require_free_layer(adata, stream, settings)
 
-    if counts.var is None or counts.var.index.equals(var.index):
+    if (column := columns_in(var, counts)) is None:
         fitted, population = _fit_or_apply(stream, counts, request, options)
     else:  # all of raw's genes make the depths and the fit, and var's genes get outputs
-        column = columns_in(var, counts.var)
         mask = (column >= 0) & gene_mask(options.mask_var, var, len(var))[column]
         fitted, population = _fit_or_apply(
             stream, counts, request, options if request.model else replace(options, mask_var=mask)
         )
-        stream = open_stream(with_genes_at(counts.source, column, len(var)), settings, options.block_width(len(var)))
+        stream = open_stream(aligned(counts, var).source, settings, options.block_width(len(var)))
 
     match, logged = match_genes(fitted, var, len(var)), request.corrected == "log1p"
     columns = match.variable_columns()

@@ -5,7 +5,7 @@ import numpy as np
 from sct_gpu.backends.cpu.formulas import ZERO, log, tilted, with_log
 from sct_gpu.backends.cpu.jit import inlined, kernel
 from sct_gpu.backends.cpu.moves import load, put, store, take, take_pairs
-from sct_gpu.backends.cpu.rows import Rows, keep_positive, row_of
+from sct_gpu.backends.cpu.rows import Rows, keep_positive, prefetch_next, row_of
 from sct_gpu.backends.cpu.vectors import ALL_LANES, LANES, Vector, bits, count_bits, multiply_add, rint, spread, sqrt
 from sct_gpu.backends.protocol import Host
 
@@ -32,6 +32,7 @@ def _correct(y: Host, genes: Host, table: Host, tilt: Host, depth: np.float32, o
         for i in range(0, len(y), LANES):
             mean, a = take_pairs(table, genes, i)
             store(out, i, _counts_at_unit_depth(load(y, i), mean, a, growth))
+            prefetch_next(y, genes, i)
     store(out, len(y), spread(ZERO))
 
 

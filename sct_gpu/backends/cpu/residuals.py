@@ -15,14 +15,13 @@ from sct_gpu.backends.cpu.moves import (
     load,
     load_some,
     load_some_pairs,
-    prefetch,
     put_through,
     store,
     store_some,
     take,
     take_pairs,
 )
-from sct_gpu.backends.cpu.rows import Rows, row_of
+from sct_gpu.backends.cpu.rows import Rows, prefetch_next, row_of
 from sct_gpu.backends.cpu.vectors import LANES, Vector, bits, converted, multiply_add, spread, total
 from sct_gpu.backends.protocol import Host
 
@@ -136,8 +135,7 @@ def add_residual_sums(
         own_ranked, own_excess, ranking_clip = ranked[s], excess[s], ranking_clips[s]
         for i in range(0, len(y), LANES):
             z, z0 = load(stored, i), load(zeros, i)
-            prefetch(y, len(y) + i)
-            prefetch(row_genes, len(y) + i)
+            prefetch_next(y, row_genes, i)
             if bits((z > min(ranking_clip, output_clip)) | (z0 < -min(ranking_clip, output_clip))):
                 linear, squared = _changes(clipped(z, ranking_clip), clipped(z0, ranking_clip))
                 z, z0 = clipped(z, output_clip), clipped(z0, output_clip)
@@ -211,8 +209,7 @@ def dense_residuals(
         else:
             for j in range(0, whole, LANES):
                 _fill_columns(own, j, LANES, False, False, False)
-                prefetch(row_values, len(row_values) + j)
-                prefetch(row_genes, len(row_genes) + j)
+                prefetch_next(row_values, row_genes, j)
         _fill_columns(own, whole, width - whole, tilt.size > 0, deviance, scaled)
         for term in range(covariates.shape[1]):
             covariate, effect = covariates[row, term], effects[s, term]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sct_gpu.backends.cpu.jit import frozen, inlined
-from sct_gpu.backends.cpu.moves import load, packed, store
+from sct_gpu.backends.cpu.moves import load, packed, prefetch, store
 from sct_gpu.backends.cpu.vectors import LANES, Vector, bits, count_bits, where
 from sct_gpu.backends.protocol import Csr, Host
 
@@ -41,6 +41,13 @@ def row_of(rows: Rows, row: int) -> tuple[Host, Host]:
         return rows.values[start:stop], rows.genes[start:stop]
     shift = len(rows.values) + LANES - len(rows.last_values)
     return rows.last_values[start - shift : stop - shift], rows.last_genes[start - shift : stop - shift]
+
+
+@inlined
+def prefetch_next(values: Host, genes: Host, at: int) -> None:
+    """Of the row after this one. In a loop that is busy with arithmetic, that hides the wait for memory."""
+    prefetch(values, len(values) + at)
+    prefetch(genes, len(values) + at)
 
 
 @inlined
