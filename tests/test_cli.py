@@ -63,11 +63,23 @@ def test_every_option_has_a_flag_with_the_same_default(adata, tmp_path):
                 "store_residuals": False,
             },
         ),
+        (
+            "--layer umi --mask-var even --vars-to-regress score --regress-with negbinom --depth-key total --n-jobs 1",
+            {
+                "layer": "umi",
+                "mask_var": "even",
+                "vars_to_regress": "score",
+                "regress_with": "negbinom",
+                "depth_key": "total",
+            },
+        ),
     ],
-    ids=["split", "offset", "batch"],
+    ids=["split", "offset", "batch", "layer"],
 )
 def test_flags(adata, backend, tmp_path, monkeypatch, flags, options):
     monkeypatch.chdir(tmp_path)
+    adata.layers["umi"], adata.var["even"] = 2 * adata.X, np.arange(200) % 2 == 0
+    adata.obs["total"] = 3 * dense(adata.X).sum(axis=1)
     np.savetxt("cells.txt", range(0, 300, 2), "%d")
     done = run(
         "normalize", formats.write(adata, tmp_path / "in.h5ad"), "-o", "out.zarr", "--backend", backend, *flags.split()

@@ -125,7 +125,15 @@ def test_pca(adata, options, inplace):
 
 
 @pytest.mark.parametrize("inplace", [True, False])
-@pytest.mark.parametrize("options", [{}, {"batch_key": "half", "theta": 10}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"batch_key": "half", "theta": 10},
+        {"clip": 4, "chunksize": 7, "random_state": 1, "kwargs_pca": {"svd_solver": "arpack"}},
+    ],
+    ids=str,
+)
 def test_recipe(adata, options, inplace):
     check("recipe_pearson_residuals", adata, n_top_genes=80, n_comps=3, inplace=inplace, **options)
 
@@ -142,7 +150,12 @@ def test_rng_and_use_highly_variable(adata):
 
 def test_fractional_counts_warn(adata):
     adata = with_counts(adata, adata.X * np.float32(0.7))
-    for name, options in (("normalize_pearson_residuals", {}), ("highly_variable_genes", {"n_top_genes": 40})):
+    for name, options in (
+        ("normalize_pearson_residuals", {}),
+        ("highly_variable_genes", {"n_top_genes": 40, "flavor": "pearson_residuals"}),
+        ("normalize_pearson_residuals_pca", {"n_comps": 3}),
+        ("recipe_pearson_residuals", {"n_top_genes": 80, "n_comps": 3}),
+    ):
         with pytest.warns(UserWarning, match="non-integers"):
             check(name, adata, **options)
         check(name, adata, check_values=False, **options)
@@ -165,6 +178,8 @@ def test_empty_cells_and_genes_get_zeros(adata):
         ("normalize_pearson_residuals", {"theta": 0}, "theta > 0"),
         ("normalize_pearson_residuals", {"clip": -1}, "clip>=0"),
         ("normalize_pearson_residuals", {"copy": True, "inplace": False}, "cannot be used"),
+        ("normalize_pearson_residuals", {"obsm": "nope"}, "obsm must be one of 'tags'"),
+        ("normalize_pearson_residuals_pca", {"mask_var": "even", "use_highly_variable": True}, "not both"),
         ("highly_variable_genes", {}, "n_top_genes"),
         ("recipe_pearson_residuals", {"kwargs_pca": {"nope": 1}}, "kwargs_pca"),
         ("recipe_pearson_residuals", {"n_top_genes": 5}, "n_comps=50"),

@@ -11,8 +11,6 @@ BackendName = Literal["auto", "cuda", "cpu"]
 
 def select_backend(name: str, n_jobs: int | None, device_id: int | None = None) -> Backend:
     """`device_id` is the GPU that holds the input, if one does."""
-    if name not in ("auto", "cuda", "cpu"):
-        raise ValueError(f"backend must be 'auto', 'cuda' or 'cpu', not {name!r}.")
     if name == "cpu" and device_id is not None:
         raise ValueError("The counts are on a GPU. Use backend='cuda', or move them to the host with .get().")
     if name != "cpu":

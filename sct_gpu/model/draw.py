@@ -89,9 +89,7 @@ def draw_weighted(random: Uniforms, weights: Host, size: int) -> Host:
 
 
 def inclusion_chances(weights: Host) -> Host:
-    """About each gene's chance of being among Seurat's 2,000."""
-    if len(weights) <= EXPECTED_GENES:
-        return np.ones(len(weights))
+    """About each gene's chance of being among Seurat's 2,000, where there are more."""
     ordered, rate = np.sort(weights), 0.0  # sorted, so that the order of the genes cannot matter
     for _ in range(100):  # the expected number is concave in the rate, so Newton rises to the root
         missed = np.exp(-rate * ordered)
