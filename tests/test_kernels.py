@@ -3,16 +3,18 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import plain
 import pytest
 import scipy.sparse as sp
+from fenced import fence_cpu_back_end
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.lib.array_utils import byte_bounds
 from scipy.special import xlogy
-from support import close
+from support import close, normalized, same_result, small_counts
 
 from sct_gpu.backends import select_backend
 from sct_gpu.backends.cpu.rows import Rows, row_of
@@ -29,10 +31,13 @@ from sct_gpu.settings import Settings
 
 @pytest.fixture(params=[(256, 0), (32, 0), (96, 1)], ids=["256", "32", "96-reversed"])
 def kernels(request, backend, monkeypatch):
+    """CUDA at three block sizes. The CPU runs the last on fenced arrays."""
     threads, reverse = request.param
     if backend == "cuda":
         monkeypatch.setattr("sct_gpu.backends.cuda.launchers.BLOCK_THREADS", threads)
         monkeypatch.setenv("EMULATED_REVERSE", str(reverse))
+    elif reverse and os.name == "posix":
+        fence_cpu_back_end(monkeypatch)
     return select_backend(backend, None)
 
 
@@ -321,3 +326,17 @@ def test_on_a_cpu_without_avx2(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
     done = subprocess.run(command, env=os.environ | plain_cpu, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(lengths=st.lists(st.integers(0, 70), min_size=1, max_size=6), seed=st.integers(0, 99), width=st.integers(1, 70))
+def test_no_cpu_kernel_overruns_rows_of_any_length(lengths, seed, width):
+    rng, n = np.random.default_rng(seed), len(lengths)
+    y = rng.permuted((np.arange(70) < np.array(lengths)[:, None]) * rng.geometric(0.05, (n, 70)), axis=1)
+    counts = small_counts(60, 70, seed)
+    counts.X = sp.vstack([counts.X[n:], y], "csr", "f4")
+    options = {"n_top_genes": width, "flavor": ("v2", "v1")[seed % 2], "vars_to_regress": "score", "backend": "cpu"}
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        expected = normalized(counts, **options)
+        fence_cpu_back_end(patch)
+        same_result(normalized(counts, chunk_size=1 + seed % 3, **options), expected, 1e-4)
