@@ -1,4 +1,4 @@
-"""The inputs that every call is timed on. Only the first is like those that the code was tuned on."""
+"""The inputs that every call is timed on. Only the plain one is like those that the code was tuned on."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +17,8 @@ def _converted(n_cells: int, convert: Callable[[Any], Any]) -> AnnData:
 
 
 INPUTS: dict[str, Callable[[int], AnnData]] = {
-    "plain": synthetic_counts,
     "few cells": lambda n: synthetic_counts(min(n, 500), seed=1),
+    "plain": synthetic_counts,
     "panel": lambda n: synthetic_counts(10 * n, 300, depth=150, seed=2),
     "deep": lambda n: synthetic_counts(max(n // 50, 100), depth=180_000, seed=3),
     "many genes": lambda n: synthetic_counts(n // 5, 60_000, seed=4),

@@ -25,7 +25,7 @@ from benchmarks.measure import (
 )
 
 HEADER = ["Call", "Seconds", "Over floor", "Extra GB", "Peer seconds", "Faster by"]
-SECONDS_WORTH_REPEATING = 10
+SECONDS_WORTH_REPEATING = 2
 
 
 class Timing(NamedTuple):
@@ -50,10 +50,16 @@ def _new_bytes(result: Any, given: AnnData) -> int:
     return sum(map(n_bytes, new)) + (0 if result.X is given.X else n_bytes(result.X))
 
 
-def _peer_seconds(peer: Job, given: AnnData) -> float:
-    """The first run may compile."""
-    seconds = measure(peer, given.copy, repeats=1).seconds
-    return seconds if seconds > SECONDS_WORTH_REPEATING else min(seconds, measure(peer, given.copy, repeats=1).seconds)
+def _peer_seconds(call: Call, is_warm: bool) -> float:
+    """Of the fastest. A peer's first run may compile."""
+
+    def once(peer: Job) -> float:
+        return measure(peer, call.given().copy, repeats=1).seconds
+
+    firsts = [(once(peer), peer) for peer in call.peers]
+    return min(
+        first if is_warm and first > SECONDS_WORTH_REPEATING else min(first, once(peer)) for first, peer in firsts
+    )
 
 
 def time_call(call: Call) -> Timing:
@@ -73,7 +79,7 @@ def time_call(call: Call) -> Timing:
 @click.option("--only", default="", help="Only the calls whose names match this regular expression.")
 @click.option("--peers/--no-peers", "with_peers", default=True)
 def main(cells: int, inputs: list[str], backends: list[str], only: str, with_peers: bool) -> None:
-    bandwidth, leads = host_bandwidth(), []
+    bandwidth, leads, warm = host_bandwidth(), [], set()
     print(f"{describe_host()}; copy bandwidth {bandwidth / 1e9:.1f} GB/s\n")
 
     def rows(name: str, adata: AnnData, backend: str) -> Iterator[list[str]]:
@@ -86,7 +92,8 @@ def main(cells: int, inputs: list[str], backends: list[str], only: str, with_pee
                     yield [call.name, f"refused: {error}", "", "", "", ""]
                     continue
                 if with_peers and call.peers:
-                    timing = timing._replace(peer_seconds=min(_peer_seconds(peer, call.given()) for peer in call.peers))
+                    timing = timing._replace(peer_seconds=_peer_seconds(call, call.name in warm))
+                    warm.add(call.name)
                     leads.append((timing.peer_seconds / timing.seconds, [f"{name}, {backend}", *timing.row(bandwidth)]))
                 yield timing.row(bandwidth)
 

@@ -33,12 +33,16 @@ def residuals_df(
     wanted = stored if genes is None else model_positions(fitted, genes)
     columns = pd.Index(stored).get_indexer(pd.Index(wanted))
     known = (columns >= 0) & (RESIDUALS in adata.obsm)
-    values = np.empty((adata.n_obs, len(wanted)), np.float32)
+    parts = []
     if known.any():
         residuals: Any = adata.obsm[RESIDUALS]
-        values[:, known] = dense_on_host(residuals[:, array_module(on_device(residuals)).asarray(columns[known])])
+        xp = array_module(on_device(residuals))
+        parts.append(dense_on_host(xp.take(residuals, xp.asarray(columns[known]), axis=1)))
     if not known.all():
         computed = SCTModel(fitted).residuals(adata, genes=wanted[~known], backend=backend, n_jobs=n_jobs)
-        values[:, ~known] = dense_on_host(computed)
+        parts.append(dense_on_host(computed))
+    values = (
+        parts[0] if len(parts) == 1 else np.hstack(parts).take(np.argsort(np.argsort(~known, kind="stable")), axis=1)
+    )
     names = pd.Index(list(record["genes"])) if genes is None else fitted.names[wanted]
-    return pd.DataFrame(values, adata.obs_names, names, copy=False)
+    return pd.DataFrame(values.astype(np.float32, copy=False), adata.obs_names, names, copy=False)

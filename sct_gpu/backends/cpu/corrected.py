@@ -66,7 +66,7 @@ def _merge(genes: Host, counts: Host, added: Host, added_counts: Host, out_genes
     """Of two rising lists. Both are followed by `NO_GENE`, and the second includes it."""
     done = 0
     for k in range(len(added)):
-        gene, before = added[k], ALL_LANES
+        gene = added[k]
         while True:
             own = load(genes, done)
             store(out_genes, done + k, own)
