@@ -19,13 +19,13 @@ from sct_gpu.engine.sums import row_totals
 from sct_gpu.io.inputs import open_counts
 from sct_gpu.io.loading import stacked
 from sct_gpu.io.record import DEPTH
+from sct_gpu.io.sources import compress
 from sct_gpu.model.annotations import codes_among, complete_column, given_depths
 from sct_gpu.model.estimate import LN10
 from sct_gpu.model.sct_model import SCTModel, fitted_of
 from sct_gpu.settings import Settings, check_count, check_positive
 
 BLOCK_ENTRIES = 1 << 19
-POISSON_THETA = 1e30  # stands in for infinity
 
 
 def _prepare_thinning(keys: Host, chance: Host, backend: Backend) -> Callable[[Chunk], Csr]:
@@ -112,23 +112,6 @@ def _from_means(means: Host, theta: Any, depths: Host | None) -> Callable[[slice
     return lambda rows: (np.outer(depths[rows], means / (means.sum() or 1)), thetas)
 
 
-def _negative_binomial(rng: np.random.Generator, means: Host, thetas: Host) -> Csr:
-    """Most entries are zero, and cost one random number.
-
-    A count is a sum of bursts, which arrive at the rate `theta * log1p(mu / theta)` in a unit of time and have
-    logarithmic sizes. So after the first, the rest is negative binomial, with mu and theta scaled by the time left.
-    """
-    arrival = rng.standard_exponential(means.size).reshape(means.shape)
-    at = np.nonzero(arrival < means)  # the rate is at most the mean
-    mu, theta = means[at], np.minimum(np.broadcast_to(thetas, means.shape)[at], POISSON_THETA)
-    left = 1 - arrival[at] / (theta * np.log1p(mu / theta))
-    mu, theta, rows, genes, left = (values[left > 0] for values in (mu, theta, *at, left))
-    first = rng.logseries(np.minimum(mu / (mu + theta), np.nextafter(1, 0)))
-    counts = first + rng.poisson(rng.standard_gamma(theta * left) * (mu / theta))
-    offsets = np.searchsorted(rows, np.arange(len(means) + 1))
-    return Csr(counts.astype(np.float32), genes.astype(np.int32), offsets, means.shape[1])
-
-
 def simulate(
     source: Any,
     *,
@@ -176,7 +159,10 @@ def simulate(
         rng, (mu, thetas) = np.random.default_rng([seed, start]), parameters(slice(start, start + step))
         if not mu.max() <= MAX_COUNT:
             raise ValueError(f"Means must be at most {MAX_COUNT:g}.")
-        return _negative_binomial(rng, mu, thetas)
+        finite = np.broadcast_to(np.isfinite(thetas), mu.shape)
+        shapes, rate = np.broadcast_to(thetas, mu.shape)[finite], mu.copy()
+        rate[finite] *= rng.standard_gamma(shapes) / shapes
+        return compress(rng.poisson(rate).astype(np.float32))
 
     counts = stacked(map_ordered(draw_block, range(0, n_cells, step), count_threads(n_jobs)))
     return AnnData(counts, None if obs is None else obs.drop(columns=DEPTH, errors="ignore"), var)
