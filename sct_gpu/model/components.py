@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from sct_gpu.backends.protocol import Array, Backend, Host
+from sct_gpu.backends.threads import blas_threads
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.outputs import DenseOutput
 
@@ -47,7 +48,8 @@ class Components:
             squares = float(np.einsum("cg,cg->c", residuals, residuals).sum(dtype=np.float64))
             values, vectors = backend.top_eigenpairs(gram, min(n_comps, len(residuals) - 1))
         # Unlike a division by the singular values, this also serves where they are 0.
-        loadings = np.linalg.qr(residuals.T @ np.ascontiguousarray(vectors[:, ::-1])).Q
+        with blas_threads(1):
+            loadings = np.linalg.qr(residuals.T @ np.ascontiguousarray(vectors[:, ::-1])).Q
         return cls._tidied(mean, loadings, values[::-1], squares, len(residuals))
 
     @classmethod

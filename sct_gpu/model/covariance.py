@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sct_gpu.backends.arrays import column_of_gene
-from sct_gpu.backends.protocol import Backend, Cells, Csr, Host
+from sct_gpu.backends.protocol import Array, Backend, Cells, Csr, Host
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.outputs import DenseOutput
 from sct_gpu.engine.stream import SUMS_BYTES, Stream
@@ -71,25 +71,33 @@ def _smooth_part(match: GeneMatch, population: Population, rare: Host, backend: 
 
 
 def _products(output: DenseOutput, smooth: _Smooth | None, backend: Backend, chunks: Iterable[Chunk]) -> Sums:
-    """Float32 serves: each chunk is summed apart, so a total takes few additions."""
+    """Float32 serves: each block is summed apart, so a total takes few additions."""
     xp, fill = backend.xp, output.prepare(backend)
     n_features, n_rare = (0, 0) if smooth is None else smooth.table.shape
     n_dense = output.width - n_rare
     totals, dense_gram = xp.zeros(output.width), xp.zeros((n_dense, n_dense), np.float32)
     sparse_gram = xp.zeros((n_rare + n_features, output.width + n_features), np.float32)
-    room = xp.empty((0, output.width), np.float32)
+    room, used = xp.empty((0, output.width), np.float32), 0
+
+    def add_dense_products(block: Array) -> None:
+        """Of several chunks at once, so that the product outweighs adding it."""
+        if len(block):
+            totals[...] += xp.ones(len(block), np.float32) @ block
+            dense_gram[...] += block[:, :n_dense].T @ block[:, :n_dense]
+
     for chunk in chunks:
-        if len(room) < chunk.counts.n_rows:
-            room = xp.empty((chunk.counts.n_rows, output.width), np.float32)
-        block = room[: chunk.counts.n_rows]
+        n_rows = chunk.counts.n_rows
+        if used + n_rows > len(room):
+            add_dense_products(room[:used])
+            room, used = room if n_rows <= len(room) else xp.empty((max(n_rows, n_dense), output.width), np.float32), 0
+        block, used = room[used : used + n_rows], used + n_rows
         fill(chunk, block)
-        totals += xp.ones(len(block), np.float32) @ block
-        dense_gram += block[:, :n_dense].T @ block[:, :n_dense]
         if smooth is not None:
             from sct_gpu.backends.cpu.gram import add_sparse_products
 
             own = smooth.features[chunk.rows], smooth.shares[chunk.rows], smooth.table
             add_sparse_products(chunk.counts, smooth.rare_of_gene, block, *own, sparse_gram)
+    add_dense_products(room[:used])
     return Sums(map(backend.download, (totals, dense_gram, sparse_gram)))
 
 

@@ -1,6 +1,6 @@
 """The top eigenvectors of a symmetric float32 matrix, to float32's precision."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import numpy as np
@@ -10,17 +10,20 @@ from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from sct_gpu.backends.protocol import Host
 from sct_gpu.backends.threads import blas_threads
 
-LEAST_ROWS_FOR_LANCZOS = 600
+LEAST_LARGE_ROWS = 600
 LEAST_ROWS_PER_VECTOR = 12
 
 
 def top_eigenpairs(symmetric: Host, k: int) -> tuple[Host, Host]:
-    """For 50 of 3,000, Lanczos's method is five times as fast as LAPACK's. Uses up the matrix."""
+    """For 50 of 3,000, Lanczos's method is five times as fast as LAPACK's. Uses up the matrix.
+
+    Short steps take one thread, as the threads of SciPy's BLAS would compete with those of NumPy's, which still spin.
+    """
     n = len(symmetric)
-    if n >= max(LEAST_ROWS_FOR_LANCZOS, LEAST_ROWS_PER_VECTOR * k):
+    if n >= max(LEAST_LARGE_ROWS, LEAST_ROWS_PER_VECTOR * k):
         product = LinearOperator((n, n), partial(blas.ssymv, 1, symmetric.T), dtype=np.float32)
         start = np.random.default_rng(0).standard_normal(n, np.float32)
-        # It fails where the matrix is zero. With more threads, SciPy's BLAS would compete with NumPy's.
-        with suppress(ArpackError), blas_threads(1):
+        with suppress(ArpackError), blas_threads(1):  # it fails where the matrix is zero
             return eigsh(product, k, which="LA", v0=start, maxiter=n // k)
-    return eigh(symmetric.T, subset_by_index=(n - k, n - 1), overwrite_a=True, check_finite=False)
+    with blas_threads(1) if n < LEAST_LARGE_ROWS else nullcontext():
+        return eigh(symmetric.T, subset_by_index=(n - k, n - 1), overwrite_a=True, check_finite=False)
