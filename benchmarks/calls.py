@@ -90,7 +90,7 @@ def _baselines(counts: Callable[[], AnnData], run: dict[str, str]) -> Iterator[C
 
 
 def _diagnostics(counts: Callable[[], AnnData], run: dict[str, str]) -> Iterator[Call]:
-    depth = int(counts().X.sum() / counts().n_obs / 3)
+    depth = int(counts().X[:100].sum() / 300)  # on the whole matrix, the sum would sort its indices
     downsample = partial(sc.pp.downsample_counts, counts_per_cell=depth)
     yield Call("tl.thin", counts, partial(tl.thin, depth=depth, **run), (downsample,))
     yield Call("tl.poisson_test", counts, partial(tl.poisson_test, **run))

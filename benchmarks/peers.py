@@ -11,11 +11,11 @@ from anndata import AnnData
 from benchmarks.measure import Run
 
 
-def scanpy_pearson(adata: AnnData, batch_key: str | None = None) -> AnnData:
+def scanpy_pearson(adata: AnnData, **options: Any) -> AnnData:
     """No fit and no corrected counts."""
     import scanpy as sc
 
-    sc.experimental.pp.highly_variable_genes(adata, n_top_genes=min(3000, adata.n_vars), batch_key=batch_key)
+    sc.experimental.pp.highly_variable_genes(adata, n_top_genes=min(3000, adata.n_vars), **options)
     chosen = adata[:, adata.var["highly_variable"]].copy()
     sc.experimental.pp.normalize_pearson_residuals(chosen)
     return chosen
