@@ -102,7 +102,8 @@ class Likelihood(NamedTuple):
 class Plan(NamedTuple):
     """How a back end wants a matrix cut up."""
 
-    entries: int  # per chunk
+    least_entries: int  # per chunk of a small matrix
+    entries: int  # per chunk of a large one
     workers: int
     spare_bytes: int  # for chunks that are kept between passes
 

@@ -26,6 +26,7 @@ Task = Callable[[Backend, Iterable[Chunk]], S]
 """Folds consecutive chunks into sums on the host. Results are joined with `+`, in row order."""
 
 ROW_COST = 16
+CHUNKS_PER_WORKER = 8  # with fewer, the fresh memory for their scratch arrays shows in the time
 SUMS_BYTES = 192 << 20
 
 
@@ -94,7 +95,8 @@ class LocalStream:
         if self._settings.chunk_size:
             return [*range(0, n_rows, self._settings.chunk_size), n_rows]
         cost = self._source.offsets + np.arange(n_rows + 1) * (ROW_COST + width // 4)
-        n_chunks = int(cost[-1]) // self._plan.entries + 1
+        wanted = int(cost[-1]) // (CHUNKS_PER_WORKER * self._plan.workers)
+        n_chunks = int(cost[-1]) // min(max(wanted, self._plan.least_entries), self._plan.entries) + 1
         if n_chunks > 1:  # an equal share for each worker
             n_chunks += -n_chunks % min(self._plan.workers, 4 * n_chunks)
         return np.unique(np.searchsorted(cost, np.arange(n_chunks + 1) * int(cost[-1]) // n_chunks)).tolist()

@@ -32,7 +32,7 @@ class CpuBackend:
         self.n_threads = n_threads
 
     def plan(self, on_device: bool) -> Plan:  # noqa: ARG002
-        return Plan(CHUNK_ENTRIES, self.n_threads, SPARE_BYTES)
+        return Plan(CHUNK_ENTRIES // 4, CHUNK_ENTRIES, self.n_threads, SPARE_BYTES)
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sct_gpu.backends.cpu.formulas import log1p, wide_log, wide_log1p
+from sct_gpu.backends.cpu.formulas import log1p, wide_log
 from sct_gpu.backends.cpu.jit import helper, kernel
 from sct_gpu.backends.cpu.moves import add_at, add_pairs, load, store
 from sct_gpu.backends.cpu.rows import Rows, row_of, within
@@ -23,7 +23,7 @@ def add_gene_sums(rows: Rows, sample: Host, scale: Host, binomial: bool, sums: H
             v = count * factor
             second = v * v
             if binomial:
-                rest = (1 / factor - count) * wide_log1p(0 - v)
+                rest = (1 / factor - count) * wide_log(1 - v)
                 second = where(count > 0, count * wide_log(v) + where(v < 1, rest, 0), 0)
             add_pairs(own, row_genes, i, 3, v, second)
             add_at(own[2:], row_genes, i, 3, where(count > 0, spread(1.0), 0))

@@ -81,7 +81,7 @@ class CudaBackend(CudaKernels):
         lanes = 1 if on_device else min(self.n_threads, MOST_LANES)
         most = MOST_ENTRIES_ON_DEVICE if on_device else MOST_ENTRIES_FROM_HOST
         entries = max(LEAST_ENTRIES, min(most, half // (lanes * WORKING_BYTES_PER_ENTRY)))
-        return Plan(entries, lanes, spare_bytes=0 if on_device else half // 2)
+        return Plan(entries, entries, lanes, spare_bytes=0 if on_device else half // 2)
 
     def run(self, work: Callable[[int], T], n_workers: int) -> list[T]:
         streams = [self._stream]
