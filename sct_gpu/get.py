@@ -41,8 +41,9 @@ def residuals_df(
     if not known.all():
         computed = SCTModel(fitted).residuals(adata, genes=wanted[~known], backend=backend, n_jobs=n_jobs)
         parts.append(dense_on_host(computed))
-    values = (
-        parts[0] if len(parts) == 1 else np.hstack(parts).take(np.argsort(np.argsort(~known, kind="stable")), axis=1)
-    )
+    values = parts[0]
+    if len(parts) == 2:
+        values = np.empty((adata.n_obs, len(wanted)), np.float32)
+        values[:, known], values[:, ~known] = parts
     names = pd.Index(list(record["genes"])) if genes is None else fitted.names[wanted]
     return pd.DataFrame(values.astype(np.float32, copy=False), adata.obs_names, names, copy=False)

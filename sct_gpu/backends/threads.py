@@ -15,7 +15,7 @@ from threadpoolctl import ThreadpoolController
 A = TypeVar("A")
 T = TypeVar("T")
 
-MOST_PART_THREADS = 4  # about a quarter of their work holds the GIL
+MOST_PART_THREADS = 4  # part of their work holds the GIL
 _this_thread = threading.local()
 
 

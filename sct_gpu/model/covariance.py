@@ -89,7 +89,9 @@ def _products(output: DenseOutput, smooth: _Smooth | None, backend: Backend, chu
         n_rows = chunk.counts.n_rows
         if used + n_rows > len(room):
             add_dense_products(room[:used])
-            room, used = room if n_rows <= len(room) else xp.empty((max(n_rows, n_dense), output.width), np.float32), 0
+            used = 0
+        if n_rows > len(room):
+            room = xp.empty((max(n_rows, n_dense), output.width), np.float32)
         block, used = room[used : used + n_rows], used + n_rows
         fill(chunk, block)
         if smooth is not None:

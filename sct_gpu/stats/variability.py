@@ -53,12 +53,11 @@ def standardized_variances(stream: Stream, batch: Host, span: float) -> tuple[Ho
     """Of counts scaled by a loess trend of variance on mean, and clipped (Stuart et al. 2019)."""
     sizes = np.bincount(batch)
     summary = summarize(stream, batch, len(sizes))
-
-    def of_batch(index: int) -> tuple[Host, Host, Host]:
+    scores, linear, squared = (np.empty((len(sizes), stream.shape[1])) for _ in range(3))
+    for index, size in enumerate(sizes.tolist()):
         counts = summary.of_sample(index)
-        return _standardized_variance(counts, int(sizes[index]), span), counts.sum(), counts.sum(np.square)
-
-    scores, linear, squared = np.stack([of_batch(index) for index in range(len(sizes))], axis=1)
+        scores[index] = _standardized_variance(counts, size, span)
+        linear[index], squared[index] = counts.sum(), counts.sum(np.square)
     return scores, pooled_moments(linear, squared, len(batch))
 
 

@@ -94,8 +94,7 @@ def _from_model(model: SCTModel, depths: Host, obs: pd.DataFrame | None) -> Call
     log_depth = np.log(np.where(depths > 0, depths, 1))[:, None] / LN10
 
     def parameters(rows: slice) -> tuple[Host, Host]:
-        own = sample[rows] if len(fitted.samples) > 1 else 0
-        intercept, slope, theta = (fitted.tables[name][own] for name in ("intercept", "slope", "theta"))
+        intercept, slope, theta = (fitted.tables[name][sample[rows]] for name in ("intercept", "slope", "theta"))
         return np.exp(intercept + slope * log_depth[rows]) * (depths[rows, None] > 0), theta
 
     return parameters

@@ -5,18 +5,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
-from sct_gpu.backends.cpu.vectors import (
-    INT32,
-    LANES,
-    VectorType,
-    call_llvm,
-    call_x86,
-    has_avx2,
-    indices,
-    operation,
-    repeated,
-)
+from sct_gpu.backends.cpu.vectors import INT32, LANES, VectorType, call_llvm, indices, operation, repeated
 
 TILE = 64  # float32 values: eight AVX2 registers
 INT64 = ir.IntType(64)
@@ -211,10 +202,10 @@ def packed(_context: Any, vector: Any, _kept: Any) -> Any:
         kind = types.Array(types.int32, 2, "C", readonly=True)
         orders = context.make_constant_array(builder, kind, _SET_LANES_FIRST)
         order, result = _Place(context, builder, kind, orders, builder.mul(given[1], INT64(LANES))).load(), given[0]
-        if has_avx2(context):
-            return builder.bitcast(
-                call_x86(builder, "avx2.permd", builder.bitcast(result, order.type), order), result.type
-            )
+        if "+avx2" in context.codegen().magic_tuple()[2]:  # LLVM does not find this instruction by itself
+            takes = ir.FunctionType(order.type, [order.type, order.type])
+            permute = cgutils.get_or_insert_function(builder.module, takes, "llvm.x86.avx2.permd")
+            return builder.bitcast(builder.call(permute, [builder.bitcast(result, order.type), order]), result.type)
         for lane in map(INT32, range(LANES)):
             source = builder.extract_element(given[0], builder.extract_element(order, lane))
             result = builder.insert_element(result, source, lane)

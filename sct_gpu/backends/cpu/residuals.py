@@ -27,15 +27,10 @@ from sct_gpu.backends.protocol import Host
 
 
 @inlined
-def _cut(z: Vector, limit: np.float32) -> Vector:
-    return converted(clipped(z, limit), np.float64)
-
-
-@inlined
 def _weighted_sums(weights: Host, z: Host, limit: np.float32) -> tuple[float, float]:
     linear = squared = spread(0.0)
     for i in range(0, len(weights), LANES):
-        cut = _cut(load(z, i), limit)
+        cut = converted(clipped(load(z, i), limit), np.float64)
         term = load(weights, i) * cut
         linear, squared = linear + term, multiply_add(term, cut, squared)
     return total(linear), total(squared)

@@ -50,16 +50,6 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(function, arguments)
 
 
-def has_avx2(context: Any) -> bool:
-    return "+avx2" in context.codegen().magic_tuple()[2]
-
-
-def call_x86(builder: Any, name: str, *arguments: Any) -> Any:
-    """An instruction that LLVM does not find by itself. Its result has the first argument's type."""
-    kind = ir.FunctionType(arguments[0].type, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}"), arguments)
-
-
 def _common(kinds: Any) -> Any:
     """The type of the vectors among some operands. Masks count only if there are no others."""
     return min((kind for kind in kinds if isinstance(kind, VectorType)), key=lambda kind: kind.dtype == types.boolean)
@@ -92,9 +82,10 @@ def _define_operator(function: Any, emit: Callable[..., Any], compares: bool = F
 
 
 def _arithmetic(on_floats: str, on_integers: str) -> Callable[..., Any]:
-    return lambda builder, dtype, *both: getattr(builder, on_floats if dtype in types.real_domain else on_integers)(
-        *both
-    )
+    def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
+        return getattr(builder, on_floats if dtype in types.real_domain else on_integers)(left, right)
+
+    return emit
 
 
 def _comparison(symbol: str) -> Callable[..., Any]:
@@ -115,17 +106,10 @@ for _function, _instructions in {
     operator.truediv: ("fdiv", ""),
     operator.lshift: ("", "shl"),
     operator.rshift: ("", "ashr"),
-    operator.and_: ("", "and_"),
     operator.or_: ("", "or_"),
 }.items():
     _define_operator(_function, _arithmetic(*_instructions))
-for _function, _symbol in {
-    operator.lt: "<",
-    operator.le: "<=",
-    operator.gt: ">",
-    operator.ge: ">=",
-    operator.eq: "==",
-}.items():
+for _function, _symbol in {operator.lt: "<", operator.gt: ">", operator.ge: ">=", operator.eq: "=="}.items():
     _define_operator(_function, _comparison(_symbol), compares=True)
 
 
