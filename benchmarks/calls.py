@@ -14,7 +14,6 @@ import sct_gpu
 from benchmarks import peers
 from benchmarks.measure import shallow_copy
 from sct_gpu import SCTModel, experimental, get, pl, pp, tl
-from sct_gpu.backends import select_backend
 
 Job = Callable[[AnnData], Any]
 BY_SAMPLE = {"batch_key": "sample"}
@@ -121,7 +120,7 @@ def _with_a_model(normalized: Callable[[], AnnData], run: dict[str, str]) -> Ite
         yield Call(f"pl.{plot.__name__}", normalized, partial(_drawn, plot), reads_counts=False)
 
 
-def _drop_ins(counts: Callable[[], AnnData], normalized: Callable[[], AnnData]) -> Iterator[Call]:
+def _drop_ins(counts: Callable[[], AnnData], normalized: Callable[[], AnnData], run: dict[str, str]) -> Iterator[Call]:
     @cache
     def variable() -> AnnData:
         """scanpy's residuals of all genes would not fit in memory. It gives NaN for cells without counts."""
@@ -137,7 +136,7 @@ def _drop_ins(counts: Callable[[], AnnData], normalized: Callable[[], AnnData]) 
         ("recipe_pearson_residuals", variable, {"n_top_genes": min(1000, counts().n_vars)}),
     ):
         ours, theirs = (getattr(module.pp, name.split(",")[0]) for module in (experimental, sc.experimental))
-        yield Call(f"experimental.pp.{name}", given, partial(ours, **options), (partial(theirs, **options),))
+        yield Call(f"experimental.pp.{name}", given, partial(ours, **options, **run), (partial(theirs, **options),))
 
 
 def all_calls(adata: AnnData, backend: str) -> Iterator[Call]:
@@ -155,5 +154,4 @@ def all_calls(adata: AnnData, backend: str) -> Iterator[Call]:
     yield from _baselines(counts, run)
     yield from _diagnostics(counts, run)
     yield from _with_a_model(normalized, run)
-    if backend == select_backend("auto", None).name:  # like scanpy's, these have no such argument
-        yield from _drop_ins(counts, normalized)
+    yield from _drop_ins(counts, normalized, run)

@@ -20,7 +20,8 @@ import scipy.sparse
 from anndata import AnnData
 
 from sct_gpu.backends.cuda.detect import why_no_gpu
-from sct_gpu.backends.threads import count_threads, run_together
+from sct_gpu.backends.limits import count_threads
+from sct_gpu.backends.threads import run_together
 
 PRINT_PEAK = "print(open('/proc/self/status').read())"
 

@@ -7,6 +7,7 @@ typedef long long i64;
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr int NO_GENE = 0x7fffffff;  // above every gene
 
 __device__ inline int lane_index() { return threadIdx.x % WARP; }
 
@@ -22,6 +23,32 @@ __device__ inline T warp_sum(T value) {
 }
 
 __device__ inline int count_below(unsigned lanes, int lane) { return __popc(lanes & ((1u << lane) - 1u)); }
+
+// A lane's entry of a row. Past the row's end it is not `stored`, and is a count of 0 for gene 0.
+struct Entry {
+    float count;
+    int gene;
+    bool stored;
+};
+
+// A warp reads a row once, and all its lanes call `visit` together for each 32 entries.
+// Several loads are under way at a time, which hides the wait for memory.
+template <typename Visit>
+__device__ inline void for_each_entry(const float* __restrict__ values, const int* __restrict__ genes, i64 start,
+                                      i64 stop, Visit visit) {
+    constexpr int AHEAD = 4;
+    for (i64 first = start; first < stop; first += AHEAD * WARP) {
+        Entry entries[AHEAD];
+#pragma unroll
+        for (int k = 0; k < AHEAD; ++k) {
+            const i64 i = first + k * WARP + lane_index();
+            entries[k] = i < stop ? Entry{values[i], genes[i], true} : Entry{0.f, 0, false};
+        }
+#pragma unroll
+        for (int k = 0; k < AHEAD; ++k)
+            if (first + k * WARP < stop) visit(entries[k]);
+    }
+}
 
 // One gene's negative binomial in one cell.
 struct Expectation {
@@ -48,3 +75,14 @@ __device__ inline float residual(float y, Expectation e, float floor, bool devia
 }
 
 __device__ inline float clip(float z, float limit) { return fminf(fmaxf(z, -limit), limit); }
+
+// The count at depth 1 that has the same Pearson residual as y, rounded. It may be negative.
+// Nothing here can be fused, so the kernel that measures a row agrees with the one that writes it.
+__device__ inline float correct(float y, Expectation e) {
+    const float mu = __fmul_rn(e.mean, e.growth);
+    const float stretch = sqrtf(fmaf(e.a, e.mean, 1.f) / (fmaf(e.a, mu, 1.f) * e.growth));
+    return rintf(fmaf(y - mu, stretch, e.mean));
+}
+
+// Whether correction can make a zero of this cell positive.
+__device__ inline bool zeros_can_rise(float depth, bool tilted) { return depth < 1.f || tilted; }

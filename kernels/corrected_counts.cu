@@ -1,14 +1,6 @@
 // Corrected counts. One warp per row merges two rising lists, 32 entries of each at a time: the row's
 // stored genes, and the abundant genes, whose zeros can become positive in a shallow cell.
-// It runs twice: to find the length of each output row, then to write the rows.
-
-constexpr int NO_GENE = 0x7fffffff;
-
-__device__ inline float correct(float y, Expectation e) {
-    const float mu = __fmul_rn(e.mean, e.growth);
-    const float stretch = sqrtf(fmaf(e.a, e.mean, 1.f) / (fmaf(e.a, mu, 1.f) * e.growth));
-    return rintf(fmaf(y - mu, stretch, e.mean));
-}
+// Unless `writing`, it only finds the length of each output row.
 
 // How many of the first 31 lanes hold a gene below `wanted`.
 __device__ inline int lanes_before(int rising, int wanted) {
@@ -29,7 +21,7 @@ extern "C" __global__ void corrected_counts(
     const int lane = lane_index();
     const i64 s = sample[row], stop = offsets[row + 1], abundant_stop = abundant_offsets[s + 1];
     const float depth = depths[row];
-    i64 next = offsets[row], next_abundant = depth < 1.f || tilted ? abundant_offsets[s] : abundant_stop;
+    i64 next = offsets[row], next_abundant = zeros_can_rise(depth, tilted) ? abundant_offsets[s] : abundant_stop;
     i64 filled = writing ? out_offsets[row] : 0;
 
     while (next < stop || next_abundant < abundant_stop) {

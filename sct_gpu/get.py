@@ -8,6 +8,7 @@ from anndata import AnnData
 
 from sct_gpu.backends import BackendName
 from sct_gpu.backends.arrays import array_module, on_device
+from sct_gpu.io.devices import device_of
 from sct_gpu.io.loading import dense_on_host
 from sct_gpu.io.record import RESIDUALS, require_record
 from sct_gpu.model.fitted import Fitted
@@ -35,9 +36,10 @@ def residuals_df(
     known = (columns >= 0) & (RESIDUALS in adata.obsm)
     parts = []
     if known.any():
-        residuals: Any = adata.obsm[RESIDUALS]
-        xp = array_module(on_device(residuals))
-        parts.append(dense_on_host(xp.take(residuals, xp.asarray(columns[known]), axis=1)))
+        with device_of(adata):
+            residuals: Any = adata.obsm[RESIDUALS]
+            xp = array_module(on_device(residuals))
+            parts.append(dense_on_host(xp.take(residuals, xp.asarray(columns[known]), axis=1)))
     if not known.all():
         computed = SCTModel(fitted).residuals(adata, genes=wanted[~known], backend=backend, n_jobs=n_jobs)
         parts.append(dense_on_host(computed))

@@ -25,6 +25,10 @@ def some_of(names: Iterable[object], limit: int = 5) -> str:
     return ", ".join(quoted[:limit]) + rest
 
 
+def size_text(n_bytes: int) -> str:
+    return f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e6:,.1f} MB"
+
+
 @contextmanager
 def stage(name: str) -> Iterator[None]:
     """Log how long a step took, at level DEBUG."""

@@ -43,6 +43,7 @@ def _enable_cuda(monkeypatch):
         if shutil.which("c++") is None or os.name != "posix":
             unavailable("a GPU, or a C++ compiler for the emulator")
         monkeypatch.setenv("EMULATED_GPUS", "2")
+    monkeypatch.setattr("sct_gpu.backends.cuda.backend.MIN_ENTRIES_PER_WORKER", 1)  # or tests would get only one
 
 
 @pytest.fixture(params=["cpu", CUDA])
@@ -72,6 +73,18 @@ def shared():
     if not os.environ.get("SCT_GPU_SHARED"):
         pytest.skip("needs SCT_GPU_SHARED")
     return Path(os.environ["SCT_GPU_SHARED"])
+
+
+@pytest.fixture
+def cpus(monkeypatch):
+    """Sets how many CPUs the process seems to have, with no other limit."""
+
+    def pretend(n_cpus):
+        monkeypatch.setattr("joblib.cpu_count", lambda: n_cpus)
+        monkeypatch.setattr("sct_gpu.backends.limits._blas.allowed", lambda: n_cpus)
+        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    return pretend
 
 
 @pytest.fixture

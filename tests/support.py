@@ -9,6 +9,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 import sct_gpu
+from sct_gpu.backends.arrays import sparse_module
 
 
 @functools.cache
@@ -39,6 +40,10 @@ def dense(matrix):
     matrix = matrix.compute() if hasattr(matrix, "compute") else matrix
     matrix = matrix.get() if type(matrix).__module__.startswith("cupy") else matrix
     return matrix.toarray() if sp.issparse(matrix) else np.asarray(matrix)
+
+
+def to_device(matrix):
+    return sparse_module(device=True).csr_matrix(sp.csr_matrix(matrix))
 
 
 def with_counts(adata, counts):

@@ -92,9 +92,9 @@ def test_chunk_size(adata, call, scans):
 
 
 @taking("n_jobs")
-def test_n_jobs(adata, call, monkeypatch):
+def test_n_jobs(adata, call, monkeypatch, cpus):
     asked, start = [], CpuBackend.__init__
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(5), raising=False)
+    cpus(5)
     monkeypatch.setattr(
         CpuBackend, "__init__", lambda self, n_threads: asked.append(n_threads) or start(self, n_threads)
     )

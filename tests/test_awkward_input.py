@@ -217,18 +217,12 @@ def test_extreme_counts_and_depths(adata, backend, flavor):
 
 
 @pytest.mark.parametrize(("chunk_size", "n_jobs"), [(1, 1), (299, 2), (23, 7), (10**6, -1)])
-def test_any_chunks_and_threads(adata, backend, chunk_size, n_jobs, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+def test_any_chunks_and_threads(adata, backend, chunk_size, n_jobs, monkeypatch, cpus):
+    cpus(8)
     monkeypatch.setattr("sct_gpu.engine.histogram.MOST_PENDING_KEYS", 10)
     monkeypatch.setattr("sct_gpu.backends.cpu.GENES_PER_THREAD", 10)
     found = normalized(adata, fit_cells=200, chunk_size=chunk_size, n_jobs=n_jobs, backend=backend)
     same_result(found, normalized(adata, fit_cells=200))
-
-
-def test_threads_stay_within_the_affinity(monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 5, 9}, raising=False)
-    threads = [sct_gpu.backends.select_backend("cpu", n_jobs).n_threads for n_jobs in (None, -1, -2, -9, 2, 64)]
-    assert threads == [3, 3, 2, 1, 2, 3]
 
 
 @pytest.mark.filterwarnings("ignore:.*names are not unique")

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from anndata.experimental import read_elem_lazy, read_lazy
-from support import close, dense, normalized, same_result, small_counts, with_counts
+from support import close, dense, normalized, same_result, small_counts, to_device, with_counts
 
 import sct_gpu
-from sct_gpu.backends.arrays import on_device, sparse_module
+from sct_gpu.backends.arrays import on_device
 
 OPTIONS = {"fit_cells": 200}
 
@@ -59,7 +59,7 @@ def test_any_blocks_and_a_second_call(adata, convert, chunks):
 
 def test_cupy_blocks_stay_on_the_device(adata, cupy):
     with dask.config.set(scheduler="synchronous"):
-        result = normalized(with_counts(adata, blocks_of(adata, sparse_module(True).csr_matrix)), **OPTIONS)
+        result = normalized(with_counts(adata, blocks_of(adata, to_device)), **OPTIONS)
         expected = normalized(adata, backend="cpu", **OPTIONS)
         for found, wanted in ((result.X, expected.X), (result.obsm["X_sct"], expected.obsm["X_sct"])):
             parts = dask.compute(*found.to_delayed().ravel())

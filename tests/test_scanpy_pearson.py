@@ -17,7 +17,8 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 @pytest.fixture
 def adata(backend, monkeypatch):
-    monkeypatch.setattr(ours, "_SETTINGS", ours.Settings(backend, fractions="allow"))
+    for name in ours.__all__:
+        monkeypatch.setitem(getattr(ours, name).__kwdefaults__, "backend", backend)
     adata = small_counts()
     adata.X = sp.csr_matrix(dense(adata.X) + np.eye(300, 200, -5, "f4"))  # scanpy gives NaN for a gene with no counts
     adata.layers["umi"], adata.obsm["tags"] = 2 * adata.X.astype(int), dense(adata.X)[:, :20] + 1

@@ -111,7 +111,8 @@ def test_overwriting(adata, tmp_path, suffix):
 
 
 STOP_MIDWAY = """
-import os, sys
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one
 from sct_gpu.cli import main
 from sct_gpu.io.file_sinks import SparseInFile
 put = SparseInFile.put_host

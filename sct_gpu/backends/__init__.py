@@ -3,8 +3,8 @@
 from typing import Literal
 
 from sct_gpu.backends.cuda.detect import GpuUnavailableError, why_no_gpu
+from sct_gpu.backends.limits import count_threads
 from sct_gpu.backends.protocol import Backend
-from sct_gpu.backends.threads import count_threads
 
 BackendName = Literal["auto", "cuda", "cpu"]
 

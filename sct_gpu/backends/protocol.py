@@ -99,6 +99,15 @@ class Likelihood(NamedTuple):
     tail_cells: Array  # the cells with each
 
 
+class Workload(NamedTuple):
+    """What a back end plans for."""
+
+    on_device: bool
+    n_entries: int  # of the counts
+    cost: int  # the entries, plus an allowance for each row and its dense output
+    output_bytes: int  # about what the outputs take, if they stay in memory
+
+
 class Plan(NamedTuple):
     """How a back end wants a matrix cut up."""
 
@@ -106,6 +115,7 @@ class Plan(NamedTuple):
     entries: int  # per chunk of a large one
     workers: int
     spare_bytes: int  # for chunks that are kept between passes
+    working_bytes: int = 0  # the most that the chunks in hand take from the memory of a device that holds the input
 
 
 class Backend(Protocol):
@@ -113,7 +123,7 @@ class Backend(Protocol):
     xp: ModuleType
     n_threads: int
 
-    def plan(self, on_device: bool) -> Plan: ...
+    def plan(self, workload: Workload) -> Plan: ...
 
     def free_bytes(self) -> int: ...
 
@@ -153,6 +163,9 @@ class Backend(Protocol):
         Returns an int64 key for each other entry: `sample * n_genes + gene` above the float's 32 bits.
         """
 
+    def scan_into_histogram(self, counts: Csr, sample: Array, histogram: Array) -> tuple[Array, Flaw, Array]:
+        """`scan`, and `add_histogram` if that finds no flaw. Returns the totals, the flaws and the keys."""
+
     def add_gene_sums(self, counts: Csr, sample: Array, scale: Array, binomial: bool, sums: Array) -> None:
         """With `v = count * scale[row]`, add to samples x genes x (v, v**2, cells that detect the gene).
 
@@ -189,12 +202,28 @@ class Backend(Protocol):
         """One sample's sums if all counts were zero. `weights` is (1 + terms) x depths, float64."""
 
     def add_residual_sums(
-        self, counts: Csr, cells: Cells, genes: Genes, ranking_clips: Array, output_clip: float, sums: ResidualSums
-    ) -> None:
-        """Add what the stored entries change about `zero_residual_sums`."""
+        self,
+        counts: Csr,
+        cells: Cells,
+        genes: Genes,
+        ranking_clips: Array,
+        output_clip: float,
+        sums: ResidualSums,
+        abundant: Csr | None = None,
+    ) -> Array | None:
+        """Add what the stored entries change about `zero_residual_sums`.
+
+        A GPU must know the rows' lengths before it writes `corrected_counts`. Given that kernel's `abundant`, it
+        finds them in this same read, and returns them. The CPU needs none, and returns None.
+        """
 
     def dense_residuals(self, counts: Csr, cells: Cells, columns: Columns, scaled: bool, out: Array) -> None:
         """Fill `out`. With `scaled`, it holds a factor for each mean on entry."""
 
-    def corrected_counts(self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool) -> Csr:
-        """Counts as at depth 1. `abundant` has, per sample, the means of the genes whose zeros can become positive."""
+    def corrected_counts(
+        self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool, out: Csr | None = None
+    ) -> Csr:
+        """Counts as at depth 1. `abundant` has, per sample, the means of the genes whose zeros can become positive.
+
+        A back end that gave the rows' lengths may get an `out` with those offsets, and fills it.
+        """

@@ -1,42 +1,17 @@
 """The threads that both back ends work on."""
 
-import functools
 import itertools
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
-
-from threadpoolctl import ThreadpoolController
 
 A = TypeVar("A")
 T = TypeVar("T")
 
 MOST_PART_THREADS = 4  # part of their work holds the GIL
 _this_thread = threading.local()
-
-
-def count_threads(n_jobs: int | None) -> int:
-    """At most the CPUs that this process may use. None and -1 mean all, -2 all but one."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if n_jobs is None:
-        return allowed
-    return min(n_jobs, allowed) if n_jobs > 0 else max(1, allowed + 1 + n_jobs)
-
-
-@functools.cache
-def _libraries() -> ThreadpoolController:
-    """Cached, as finding them takes milliseconds. SciPy's BLAS is loaded first, or it would be missed."""
-    import scipy.linalg  # noqa: F401
-
-    return ThreadpoolController()
-
-
-def blas_threads(n_threads: int) -> AbstractContextManager[object]:
-    return _libraries().limit(limits=n_threads, user_api="blas")
 
 
 def spare_threads(n_threads: int) -> int:
@@ -69,10 +44,18 @@ def map_ordered(function: Callable[[A], T], items: Iterable[A], n_threads: int) 
             yield ahead.popleft().result()
 
 
-def run_together(work: Callable[[int], T], n_workers: int) -> list[T]:
-    """Worker 0 is the calling thread, so that Ctrl-C arrives inside the work, which stops the others."""
+def run_together(work: Callable[[int], T], n_workers: int, pool: ThreadPoolExecutor | None = None) -> list[T]:
+    """Worker 0 is the calling thread, so that Ctrl-C arrives inside the work, which stops the others.
+
+    The others are new threads, or those of `pool`. There they may start late, so none may wait for another's start.
+    """
     if n_workers == 1:
         return [work(0)]
-    with ThreadPoolExecutor(n_workers - 1, thread_name_prefix="sct_gpu") as pool:
-        others = [pool.submit(work, worker) for worker in range(1, n_workers)]
+    if pool is None:
+        with ThreadPoolExecutor(n_workers - 1, thread_name_prefix="sct_gpu") as own_pool:
+            return run_together(work, n_workers, own_pool)
+    others = [pool.submit(work, worker) for worker in range(1, n_workers)]
+    try:
         return [work(0), *(other.result() for other in others)]
+    finally:
+        wait(others)

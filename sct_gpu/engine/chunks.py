@@ -1,6 +1,7 @@
 """From rows as they are stored to a checked chunk on the back end."""
 
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -16,6 +17,28 @@ class Chunk(NamedTuple):
     totals: Array
     fractional: bool
     own_bytes: int  # 0 if it only views the source
+
+
+class Tally(Protocol):
+    """Sums that a back end can add a chunk to in the same read that checks it."""
+
+    def scan(self, counts: Csr, rows: slice) -> tuple[Array, Flaw]:
+        """As `Backend.scan`. Also adds the chunk, unless it has a flaw."""
+
+    def add(self, counts: Csr, rows: slice) -> None: ...
+
+
+class Chunks:
+    """One worker's chunks, which are loaded as it goes."""
+
+    def __init__(self, load: Callable[[int, Tally | None], Chunk], indices: Iterable[int]) -> None:
+        self._load, self._indices = load, indices
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return self.added_to(None)
+
+    def added_to(self, tally: Tally | None) -> Iterator[Chunk]:
+        return (self._load(index, tally) for index in self._indices)
 
 
 def _rounded(values: Array) -> Array:
@@ -35,22 +58,34 @@ def _narrowed(stored: Csr, backend: Backend, rounding: bool) -> Csr:
 
 
 def load_chunk(
-    source: Source, wanted: Rows, rows: slice, first_cell: int, backend: Backend, settings: Settings
+    source: Source,
+    wanted: Rows,
+    rows: slice,
+    first_cell: int,
+    backend: Backend,
+    settings: Settings,
+    tally: Tally | None,
 ) -> Chunk:
     """`first_cell` is where the source starts in the user's matrix, for messages."""
+
+    def scan(counts: Csr) -> tuple[Array, Flaw]:
+        return backend.scan(counts) if tally is None else tally.scan(counts, rows)
+
     stored = source.read(wanted)
     counts = _narrowed(stored, backend, settings.round_counts)
-    totals, flaws = backend.scan(counts)
+    totals, flaws = scan(counts)
     if Flaw.BAD_INDEX in flaws:
         refuse_damaged(source.name, f"a gene index is outside 0 to {source.shape[1] - 1:,}")
     if Flaw.UNORDERED in flaws:
         counts = backend.sort_rows(_narrowed(stored, backend, False) if settings.round_counts else counts)
         if settings.round_counts:
             counts = counts._replace(values=_rounded(counts.values))
-        totals, flaws = backend.scan(counts)
+        totals, flaws = scan(counts)
     if Flaw.BAD_VALUE in flaws or (Flaw.FRACTIONAL in flaws and settings.fractions == "refuse"):
         cells = np.arange(wanted.start, wanted.stop) if isinstance(wanted, slice) else wanted
         _refuse_value(source, counts, cells + first_cell, flaws, backend)
+    if tally is not None and flaws:  # fractions, which are allowed here
+        tally.add(counts, rows)
 
     lent = source.lends_views and isinstance(wanted, slice)
     own_bytes = sum(new.nbytes for new, old in zip(counts[:2], stored, strict=False) if not (lent and new is old))

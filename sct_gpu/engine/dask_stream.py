@@ -16,6 +16,7 @@ from sct_gpu.backends.arrays import array_module, on_device, sparse_module
 from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.outputs import DenseOutput, Output
 from sct_gpu.engine.stream import LocalStream, S, Task
+from sct_gpu.io.combined import with_genes_at
 from sct_gpu.io.sources import DaskSource, memory_source, running_total
 from sct_gpu.messages import stage
 from sct_gpu.progress import dask_progress
@@ -36,9 +37,13 @@ class _Opener:
     name: str
     settings: Settings
     width: int
+    new_genes: tuple[Host, int] | None
 
     def __call__(self, block: Any, first_cell: int, first_row: int, rows: Host | None) -> LocalStream:
-        stream = LocalStream(memory_source(self.name, block), self.settings, self.width, first_cell, first_row)
+        source = memory_source(self.name, block)
+        if self.new_genes is not None:
+            source = with_genes_at(source, *self.new_genes)
+        stream = LocalStream(source.ready(self.settings), self.settings, self.width, first_cell, first_row)
         return stream if rows is None else stream.only(rows)
 
 
@@ -58,6 +63,7 @@ def _add(*sums: Any) -> Any:
 
 class DaskStream:
     is_resident = False
+    is_lazy = True
 
     def __init__(self, source: DaskSource, settings: Settings, width: int) -> None:
         self.name, self.shape, self._progress = source.name, source.shape, settings.progress
@@ -65,7 +71,7 @@ class DaskStream:
         self.backend = select_backend(settings.backend, settings.n_jobs)
         # Dask's workers already take all cores.
         per_block = dataclasses.replace(settings, n_jobs=settings.n_jobs or 1, progress=False)
-        self._opener = _Opener(source.name, per_block, width)
+        self._opener = _Opener(source.name, per_block, width, source.new_genes)
         sizes = source.array.chunks[0]
         starts = running_total(np.array(sizes)).tolist()
         self._parts = [_Part(i, starts[i], None, size) for i, size in enumerate(sizes) if size]

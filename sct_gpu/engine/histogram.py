@@ -1,14 +1,14 @@
 """Each gene's histogram of counts: exact, and the same for any chunking."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from sct_gpu.backends.protocol import Array, Backend, Host
-from sct_gpu.engine.chunks import Chunk
+from sct_gpu.backends.protocol import Array, Backend, Csr, Flaw, Host
+from sct_gpu.engine.chunks import Chunks
 from sct_gpu.engine.stream import Stream
 
 MOST_PENDING_KEYS = 1 << 21
@@ -87,24 +87,45 @@ def _merge(first: tuple[Host, Host], second: tuple[Host, Host]) -> tuple[Host, H
     return keys[order[starts]], np.add.reduceat(np.concatenate([first[1], second[1]])[order], starts)
 
 
-def _summarize(sample: Host, shape: tuple[int, int, int], backend: Backend, chunks: Iterable[Chunk]) -> Summary:
-    xp = backend.xp
-    table, totals = xp.zeros(shape, np.int32), []
-    tail: tuple[Host, Host] = np.empty(0, np.int64), np.empty(0, np.int64)
-    pending: list[Array] = []
+class _Histograms:
+    """One worker's `Tally`. The keys of large counts gather on the back end, and are merged now and then."""
 
-    def merged() -> tuple[Host, Host]:
-        if not any(map(len, pending)):
-            return tail
-        keys, cells = xp.unique(xp.concatenate(pending), return_counts=True)
-        return _merge(tail, (backend.download(keys), backend.download(cells)))
+    def __init__(self, sample: Host, shape: tuple[int, int, int], backend: Backend) -> None:
+        self._sample, self._backend = sample, backend
+        self._table = backend.xp.zeros(shape, np.int32)
+        self._tail: tuple[Host, Host] = np.empty(0, np.int64), np.empty(0, np.int64)
+        self._pending: list[Array] = []
 
-    for chunk in chunks:
-        pending.append(backend.add_histogram(chunk.counts, backend.upload(sample[chunk.rows]), table))
-        totals.append(backend.download(chunk.totals))
-        if sum(map(len, pending)) > max(MOST_PENDING_KEYS, len(tail[0])):
-            tail, pending = merged(), []
-    return Summary(totals, backend.download(table), *merged())
+    def scan(self, counts: Csr, rows: slice) -> tuple[Array, Flaw]:
+        sample = self._backend.upload(self._sample[rows])
+        totals, flaws, keys = self._backend.scan_into_histogram(counts, sample, self._table)
+        self._keep(keys)
+        return totals, flaws
+
+    def add(self, counts: Csr, rows: slice) -> None:
+        self._keep(self._backend.add_histogram(counts, self._backend.upload(self._sample[rows]), self._table))
+
+    def _keep(self, keys: Array) -> None:
+        self._pending.append(keys)
+        if sum(map(len, self._pending)) > max(MOST_PENDING_KEYS, len(self._tail[0])):
+            self._merge_pending()
+
+    def _merge_pending(self) -> None:
+        if any(map(len, self._pending)):
+            xp, download = self._backend.xp, self._backend.download
+            keys, cells = xp.unique(xp.concatenate(self._pending), return_counts=True)
+            self._tail = _merge(self._tail, (download(keys), download(cells)))
+        self._pending = []
+
+    def summary(self, totals: list[Host]) -> Summary:
+        self._merge_pending()
+        return Summary(totals, self._backend.download(self._table), *self._tail)
+
+
+def _summarize(sample: Host, shape: tuple[int, int, int], backend: Backend, chunks: Chunks) -> Summary:
+    histograms = _Histograms(sample, shape, backend)
+    totals = [backend.download(chunk.totals) for chunk in chunks.added_to(histograms)]
+    return histograms.summary(totals)
 
 
 def summarize(stream: Stream, sample: Host | None = None, n_samples: int = 1, label: str = "summaries") -> Summary:

@@ -1,10 +1,13 @@
 """Matrices that are computed chunk by chunk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
-from sct_gpu.backends.protocol import Array, Backend, Csr
+import numpy as np
+
+from sct_gpu.backends.protocol import Array, Backend, Csr, Host
 from sct_gpu.engine.chunks import Chunk
 
 
@@ -20,6 +23,37 @@ class SparseOutput:
     prepare: Callable[[Backend], Callable[[Chunk], Csr]]
     most_added_per_row: int = 0
     """How many more entries a row can have than the input's."""
+    prepare_in_place: Callable[[Backend], Callable[[Chunk, Csr], object]] | None = None
+    """For a `SizedOutput`, if a GPU can do that without a copy."""
 
 
-Output: TypeAlias = DenseOutput | SparseOutput
+@dataclass(frozen=True)
+class SizedOutput:
+    """Sparse, with rows whose lengths are known, so that each chunk is written straight to its place in memory."""
+
+    prepare: Callable[[Backend], Callable[[Chunk, Csr], object]]
+    row_lengths: Host
+
+
+Output: TypeAlias = DenseOutput | SparseOutput | SizedOutput
+
+
+def _prepare_copies(output: SparseOutput, backend: Backend) -> Callable[[Chunk, Csr], None]:
+    compute = output.prepare(backend)
+
+    def fill(chunk: Chunk, out: Csr) -> None:
+        part = compute(chunk)
+        backend.copy_into(out.values, part.values)
+        backend.copy_into(out.genes, part.genes)
+
+    return fill
+
+
+def measure_rows(output: SparseOutput, backend: Backend, chunks: Iterable[Chunk]) -> list[Host]:
+    """A task that computes the output only for its rows' lengths."""
+    compute = output.prepare(backend)
+    return [np.diff(backend.download(compute(chunk).offsets)) for chunk in chunks]
+
+
+def with_row_lengths(output: SparseOutput, row_lengths: Host) -> SizedOutput:
+    return SizedOutput(output.prepare_in_place or partial(_prepare_copies, output), row_lengths)

@@ -12,18 +12,21 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 
 from sct_gpu.backends import select_backend
-from sct_gpu.backends.protocol import Backend, Host
-from sct_gpu.engine.chunks import Chunk, load_chunk
-from sct_gpu.engine.outputs import DenseOutput, Output
-from sct_gpu.io.sinks import DenseInMemory, DenseSink, SparseInMemory, SparseSink, Turn
+from sct_gpu.backends.limits import free_host_bytes
+from sct_gpu.backends.protocol import Backend, Host, Workload
+from sct_gpu.engine.chunks import Chunk, Chunks, Tally, load_chunk
+from sct_gpu.engine.outputs import DenseOutput, Output, SizedOutput, SparseOutput, measure_rows, with_row_lengths
+from sct_gpu.io.sinks import DenseInMemory, DenseSink, SizedInMemory, SparseOnHost, SparseSink, Turn, sparse_bytes
 from sct_gpu.io.sources import Rows, Source, running_total
-from sct_gpu.messages import stage
+from sct_gpu.messages import size_text, stage
 from sct_gpu.progress import progress_bar
 from sct_gpu.settings import Settings
 
 S = TypeVar("S")
-Task = Callable[[Backend, Iterable[Chunk]], S]
+Task = Callable[[Backend, Chunks], S]
 """Folds consecutive chunks into sums on the host. Results are joined with `+`, in row order."""
+
+Sink = DenseSink | SparseSink | SizedInMemory
 
 ROW_COST = 16
 CHUNKS_PER_WORKER = 8  # with fewer, the fresh memory for their scratch arrays shows in the time
@@ -36,6 +39,7 @@ class Stream(Protocol):
     name: str
     shape: tuple[int, int]
     backend: Backend
+    is_lazy: bool  # whether `collect` leaves the work for later
 
     @property
     def is_resident(self) -> bool:
@@ -78,23 +82,29 @@ class _Turns:
 class LocalStream:
     """Chunks that only view the source are kept between passes, and others as far as memory is spare."""
 
+    is_lazy = False
+
     def __init__(
         self, source: Source, settings: Settings, width: int = 0, first_cell: int = 0, first_row: int = 0
     ) -> None:
         """`width` is that of the widest dense output. The last two place a part of a larger matrix."""
         self.name, self.shape, self._source, self._settings = source.name, source.shape, source, settings
-        self.backend = select_backend(settings.backend, settings.n_jobs, source.device_id)
         self._on_device = source.device_id is not None
-        self._plan = self.backend.plan(self._on_device)
         self._first_cell, self._first_row = first_cell, first_row
-        self.n_entries = int(source.offsets[-1]) if source.is_sparse else None
-        self._cut_into([slice(*pair) for pair in itertools.pairwise(self._boundaries(width))])
+        n_rows, n_entries = self.shape[0], int(source.offsets[-1])
+        self.n_entries = n_entries if source.is_sparse else None
+        row_cost = ROW_COST + width // 4
+        output_bytes = 4 * n_rows * width + sparse_bytes(n_entries)
+        workload = Workload(self._on_device, n_entries, n_entries + n_rows * row_cost, output_bytes)
+        self.backend = select_backend(settings.backend, settings.n_jobs, source.device_id)
+        self._plan = self.backend.plan(workload)
+        self._cut_into([slice(*pair) for pair in itertools.pairwise(self._boundaries(row_cost))])
 
-    def _boundaries(self, width: int) -> list[int]:
+    def _boundaries(self, row_cost: int) -> list[int]:
         n_rows = self.shape[0]
         if self._settings.chunk_size:
             return [*range(0, n_rows, self._settings.chunk_size), n_rows]
-        cost = self._source.offsets + np.arange(n_rows + 1) * (ROW_COST + width // 4)
+        cost = self._source.offsets + np.arange(n_rows + 1) * row_cost
         wanted = int(cost[-1]) // (CHUNKS_PER_WORKER * self._plan.workers)
         n_chunks = int(cost[-1]) // min(max(wanted, self._plan.least_entries), self._plan.entries) + 1
         if n_chunks > 1:  # an equal share for each worker
@@ -125,12 +135,15 @@ class LocalStream:
         subset._cut_into(pieces)
         return subset
 
-    def _chunk(self, index: int) -> Chunk:
-        if index in self._kept:
-            return self._kept[index]
+    def _chunk(self, index: int, tally: Tally | None = None) -> Chunk:
+        if (kept := self._kept.get(index)) is not None:
+            if tally is not None:
+                tally.add(kept.counts, kept.rows)
+            return kept
         rows = slice(self._starts[index], self._starts[index + 1])
         rows = slice(rows.start + self._first_row, rows.stop + self._first_row)
-        chunk = load_chunk(self._source, self._pieces[index], rows, self._first_cell, self.backend, self._settings)
+        place = self._pieces[index], rows, self._first_cell
+        chunk = load_chunk(self._source, *place, self.backend, self._settings, tally)
         with self._lock:
             if chunk.own_bytes <= self._spare_bytes:
                 self._spare_bytes -= chunk.own_bytes
@@ -163,11 +176,11 @@ class LocalStream:
 
         def fold(worker: int, watched: Callable[..., Iterator[int]]) -> S:
             share = range(n * worker // workers, n * (worker + 1) // workers)
-            return task(self.backend, map(self._chunk, watched(share)))
+            return task(self.backend, Chunks(self._chunk, watched(share)))
 
         return functools.reduce(operator.add, self._run(label, workers, fold))
 
-    def write(self, label: str, outputs: Sequence[Output], sinks: Sequence[DenseSink | SparseSink]) -> None:
+    def write(self, label: str, outputs: Sequence[Output], sinks: Sequence[Sink]) -> None:
         """Compute all outputs in one pass. Each goes to a sink of its kind."""
         n = len(self._pieces)
         with self.backend.active():
@@ -176,11 +189,11 @@ class LocalStream:
 
         def emit(output: Output, step: Any, sink: Any, chunk: Chunk, turn: Turn) -> None:
             rows = slice(chunk.rows.start - self._first_row, chunk.rows.stop - self._first_row)
-            if isinstance(output, DenseOutput):
+            if isinstance(output, SparseOutput):
+                sink.put(self.backend, rows, step(chunk), turn)
+            else:
                 with sink.rows(self.backend, rows, turn) as out:
                     step(chunk, out)
-            else:
-                sink.put(self.backend, rows, step(chunk), turn)
 
         def drain(_worker: int, watched: Callable[..., Iterator[int]]) -> None:
             try:
@@ -196,30 +209,50 @@ class LocalStream:
         self._run(label, max(1, min(self._plan.workers, n)), drain)
 
     def collect(self, label: str, outputs: Sequence[Output]) -> list[Any]:
-        self.require_room(
-            sum(4 * o.width for o in outputs if isinstance(o, DenseOutput)),
-            sum(not isinstance(o, DenseOutput) for o in outputs),
-        )
+        if self._on_device:  # where room that is only reserved is gone all the same
+            outputs = [self._sized(output) if isinstance(output, SparseOutput) else output for output in outputs]
+        needed = sum(map(self._bytes_of, outputs))
+        self._require_bytes(needed)
         with self.backend.active():
-            sinks = [self._memory_sink(output) for output in outputs]
+            try:
+                sinks = [self._memory_sink(output) for output in outputs]
+            except MemoryError as error:
+                raise self._no_room(needed, "no block that large") from error
             self.write(label, outputs, sinks)
             return [sink.result() for sink in sinks]
 
-    def _memory_sink(self, output: Output) -> DenseInMemory | SparseInMemory:
+    def _sized(self, output: SparseOutput) -> SizedOutput:
+        lengths = self.sum("row lengths", functools.partial(measure_rows, output))
+        return with_row_lengths(output, np.concatenate(lengths))
+
+    def _bytes_of(self, output: Output) -> int:
+        if isinstance(output, DenseOutput):
+            return 4 * self.shape[0] * output.width
+        return sparse_bytes(int(output.row_lengths.sum()) if isinstance(output, SizedOutput) else self.n_entries or 0)
+
+    def _memory_sink(self, output: Output) -> DenseInMemory | SparseOnHost | SizedInMemory:
         n_rows, n_genes = self.shape
         if isinstance(output, DenseOutput):
             return DenseInMemory((n_rows, output.width), self._on_device)
+        if isinstance(output, SizedOutput):
+            return SizedInMemory(output.row_lengths, n_genes, self._on_device, self._source.is_sparse_array)
         if self.n_entries is None:
             self.n_entries = self.sum("counting", lambda _, chunks: sum(len(c.counts.values) for c in chunks))
         capacity = min(self.n_entries + n_rows * output.most_added_per_row, n_rows * n_genes)
-        return SparseInMemory(self.shape, capacity, self._on_device, self._source.is_sparse_array)
+        return SparseOnHost(self.shape, capacity, self._source.is_sparse_array)
 
     def require_room(self, dense_row_bytes: int, n_sparse: int) -> None:
-        needed = self.shape[0] * dense_row_bytes + 8 * n_sparse * (self.n_entries or 0)
-        free = (self.backend if self._on_device else select_backend("cpu", 1)).free_bytes()
+        self._require_bytes(self.shape[0] * dense_row_bytes + n_sparse * sparse_bytes(self.n_entries or 0))
+
+    def _require_bytes(self, needed: int) -> None:
+        free = self.backend.free_bytes() if self._on_device else free_host_bytes()
+        if not self.is_resident:
+            free -= self._plan.working_bytes
         if needed > free:
-            raise ValueError(
-                f"The output needs {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of "
-                f"{'GPU ' if self._on_device else ''}memory is free. Ask for fewer genes, or stream it to disk "
-                "with `sct-gpu normalize IN -o OUT.h5ad`."
-            )
+            raise self._no_room(needed, size_text(free))
+
+    def _no_room(self, needed: int, free: str) -> ValueError:
+        return ValueError(
+            f"The output needs {size_text(needed)}, and {'GPU ' if self._on_device else ''}memory has {free} free. "
+            "Ask for fewer genes, or stream it to disk with `sct-gpu normalize IN -o OUT.h5ad`."
+        )

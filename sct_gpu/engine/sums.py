@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from sct_gpu.backends.arrays import aligned_zeros
-from sct_gpu.backends.protocol import Backend, Cells, Genes, Host, ResidualSums
+from sct_gpu.backends.protocol import Backend, Cells, Csr, Genes, Host, ResidualSums
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.stream import Stream
 
@@ -119,20 +119,33 @@ def depth_moments(stream: Stream, sample: Host, position: Host, slot: Host, orde
 
 
 def _stored_residual_sums(
-    cells: Cells, genes: Genes, ranking_clips: Host, output_clip: float, backend: Backend, chunks: Iterable[Chunk]
+    cells: Cells,
+    genes: Genes,
+    ranking_clips: Host,
+    output_clip: float,
+    abundant: Csr | None,
+    backend: Backend,
+    chunks: Iterable[Chunk],
 ) -> Sums:
     widths = 2, 2, cells.covariates.shape[1]
     sums = ResidualSums(*(backend.xp.zeros((*genes.table.shape[:2], width)) for width in widths))
-    genes, clips = uploaded(backend, genes), backend.upload(ranking_clips.astype(np.float32))
-    for chunk in chunks:
-        backend.add_residual_sums(chunk.counts, cells_of(chunk, cells, backend), genes, clips, output_clip, sums)
-    return Sums(map(backend.download, sums))
+    model = uploaded(backend, genes), backend.upload(ranking_clips.astype(np.float32)), output_clip
+    abundant = None if abundant is None else uploaded(backend, abundant)
+    lengths = [
+        backend.add_residual_sums(chunk.counts, cells_of(chunk, cells, backend), *model, sums, abundant)
+        for chunk in chunks
+    ]
+    return Sums([*map(backend.download, sums), [backend.download(part) for part in lengths if part is not None]])
 
 
 def stored_residual_sums(
-    stream: Stream, cells: Cells, genes: Genes, ranking_clips: Host, output_clip: float
-) -> ResidualSums:
-    """What the stored entries add to the residual sums of an all-zero matrix."""
-    task = partial(_stored_residual_sums, cells, genes, ranking_clips, output_clip)
+    stream: Stream, cells: Cells, genes: Genes, ranking_clips: Host, output_clip: float, abundant: Csr | None = None
+) -> tuple[ResidualSums, Host | None]:
+    """What the stored entries add to the residual sums of an all-zero matrix.
+
+    With `abundant`, also the lengths of the rows of corrected counts, if the back end has a use for them.
+    """
+    task = partial(_stored_residual_sums, cells, genes, ranking_clips, output_clip, abundant)
     sums_bytes = genes.table.nbytes * (4 + cells.covariates.shape[1])
-    return ResidualSums(*stream.sum("residual sums", task, sums_bytes).arrays)
+    *sums, lengths = stream.sum("residual sums", task, sums_bytes).arrays
+    return ResidualSums(*sums), np.concatenate(lengths) if lengths else None

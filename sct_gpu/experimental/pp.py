@@ -1,6 +1,7 @@
 """scanpy 1.12's analytic Pearson residuals, with its arguments, keys and return values.
 
-They run on a GPU if there is one. docs/coming-from.md lists the few differences. The PCA is exact, so
+They also take `backend` and `n_jobs`, as `sct_gpu.pp.sctransform` does.
+docs/coming-from.md lists the few differences. The PCA is exact, so
 `random_state`, `rng` and the choice of solver change nothing; nor does `chunksize`, as no chunk of genes is held.
 """
 
@@ -13,12 +14,14 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from sct_gpu.backends import BackendName
 from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.stream import Stream
 from sct_gpu.engine.sums import GeneSums, gene_sums
 from sct_gpu.io.changes import apply_changes, editable
 from sct_gpu.io.dataset import source_of
+from sct_gpu.io.devices import device_of
 from sct_gpu.io.inputs import counts_in, table_of
 from sct_gpu.io.loading import dense_on_host
 from sct_gpu.io.sources import Source
@@ -38,14 +41,18 @@ __all__ = [
 ]
 
 _RECORD = "pearson_residuals_normalization"
-_SETTINGS = Settings(fractions="allow")
 _PCA_OPTIONS = {"zero_center", "dtype", "svd_solver", "chunked", "chunk_size"}
 _NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 _Default = Enum("_Default", "highly_variable")
 
 
+def _settings(backend: BackendName, n_jobs: int | None) -> Settings:
+    return Settings(backend, n_jobs, fractions="allow")
+
+
 def _summed(
     source: Source,
+    settings: Settings,
     theta: float,
     clip: float | None,
     check_values: bool,
@@ -57,15 +64,17 @@ def _summed(
         raise ValueError("Pearson residuals require theta > 0")
     if clip is not None and not clip >= 0:
         raise ValueError("Pearson residuals require `clip>=0` or `clip=None`.")
-    stream = open_stream(source, _SETTINGS, 0 if mask is None else int(mask.sum()))
+    stream = open_stream(source, settings, 0 if mask is None else int(mask.sum()))
     sums = gene_sums(stream, batch, gene_sets=() if mask is None or mask.all() else [mask])
     if check_values and sums.fractional:
         warn("Pearson residuals expect raw count data, but non-integers were found.")
     return stream, sums
 
 
-def _residuals(source: Source, mask: Host, theta: float, clip: float | None, check_values: bool) -> Any:
-    stream, sums = _summed(source, theta, clip, check_values, mask=mask)
+def _residuals(
+    source: Source, settings: Settings, mask: Host, theta: float, clip: float | None, check_values: bool
+) -> Any:
+    stream, sums = _summed(source, settings, theta, clip, check_values, mask=mask)
     return pearson.residuals(stream, sums, mask, theta, clip)
 
 
@@ -79,6 +88,8 @@ def normalize_pearson_residuals(
     obsm: str | None = None,
     inplace: bool = True,
     copy: bool = False,
+    backend: BackendName = "auto",
+    n_jobs: int | None = None,
 ) -> AnnData | dict[str, Any] | None:
     """Replace the counts with their dense residuals, as `scanpy.experimental.pp.normalize_pearson_residuals`."""
     if copy and not inplace:
@@ -88,7 +99,9 @@ def normalize_pearson_residuals(
     if inplace and not copy and adata.isbacked and not (layer or obsm):
         raise ValueError("X of a backed AnnData cannot be replaced. Pass inplace=False or copy=True.")
     source = counts_in(adata, layer).source if obsm is None else source_of(f"obsm[{obsm!r}]", adata.obsm[obsm])
-    residuals = _residuals(source, np.ones(source.shape[1], bool), theta, clip, check_values)
+    residuals = _residuals(
+        source, _settings(backend, n_jobs), np.ones(source.shape[1], bool), theta, clip, check_values
+    )
     record = {"theta": theta, "clip": clip, "computed_on": layer or obsm or "adata.X"}
     if not inplace:
         return {"X": residuals, **record}
@@ -111,6 +124,8 @@ def highly_variable_genes(
     layer: str | None = None,
     subset: bool = False,
     inplace: bool = True,
+    backend: BackendName = "auto",
+    n_jobs: int | None = None,
 ) -> pd.DataFrame | None:
     """Choose genes by residual variance, as `scanpy.experimental.pp.highly_variable_genes`."""
     if not isinstance(adata, AnnData):
@@ -122,7 +137,7 @@ def highly_variable_genes(
     check_count("n_top_genes", n_top_genes)
     counts = counts_in(adata, layer)
     batch, labels = groups_of(counts.obs, batch_key, "batch_key", adata.n_obs)
-    stream, sums = _summed(counts.source, theta, clip, check_values, batch=batch)
+    stream, sums = _summed(counts.source, _settings(backend, n_jobs), theta, clip, check_values, batch=batch)
     scores = pearson.residual_variances(stream, sums, batch, theta, clip)
     table = pooled_moments(sums.linear, sums.squared, adata.n_obs) | {"residual_variances": scores.mean(axis=0)}
     table |= ranked_choice(scores, n_top_genes)
@@ -139,6 +154,7 @@ def _check_pca_options(kwargs_pca: Mapping[str, Any]) -> None:
 
 def _reduced(
     adata: AnnData,
+    settings: Settings,
     mask: Host,
     theta: float,
     clip: float | None,
@@ -151,9 +167,9 @@ def _reduced(
     n_comps = min(50, most - 1) if n_comps is None else n_comps
     if not 1 <= n_comps <= min(most, adata.n_obs - 1):
         raise ValueError(f"n_comps={n_comps} does not fit {adata.n_obs:,} cells x {mask.sum():,} genes.")
-    residuals = _residuals(counts_in(adata, None).source, mask, theta, clip, check_values)
+    residuals = _residuals(counts_in(adata, None).source, settings, mask, theta, clip, check_values)
     center = kwargs_pca.get("zero_center") is not False
-    components, scores = dense_pca(residuals, np.ones(adata.n_obs, bool), n_comps, _SETTINGS, center)
+    components, scores = dense_pca(residuals, np.ones(adata.n_obs, bool), n_comps, settings, center)
     variance, total = components.variance, components.total_variance
     if not center:  # as scikit-learn's truncated SVD reports them
         variance, total = dense_on_host(scores).var(axis=0), dense_on_host(residuals).var(axis=0).sum()
@@ -163,7 +179,8 @@ def _reduced(
         "pca": {"params": params, "variance": variance, "variance_ratio": variance / total},
     }
     reduced = AnnData(residuals, table_of(adata.obs)[[]], table_of(adata.var).loc[mask, []], uns)
-    reduced.obsm["X_pca"] = scores.astype(kwargs_pca.get("dtype", np.float32), copy=False)
+    with device_of(scores):
+        reduced.obsm["X_pca"] = scores.astype(kwargs_pca.get("dtype", np.float32), copy=False)
     reduced.varm["PCs"] = components.loadings
     return reduced
 
@@ -191,6 +208,8 @@ def normalize_pearson_residuals_pca(
     use_highly_variable: bool | None = None,
     check_values: bool = True,
     inplace: bool = True,
+    backend: BackendName = "auto",
+    n_jobs: int | None = None,
 ) -> AnnData | None:
     """Residuals and their PCA, as `scanpy.experimental.pp.normalize_pearson_residuals_pca`."""
     _check_pca_options(kwargs_pca)
@@ -200,7 +219,7 @@ def normalize_pearson_residuals_pca(
     elif use_highly_variable is not None:
         raise ValueError("Pass mask_var or use_highly_variable, not both.")
     mask = gene_mask(mask_var, table_of(adata.var), adata.n_vars)
-    reduced = _reduced(adata, mask, theta, clip, check_values, n_comps, kwargs_pca)
+    reduced = _reduced(adata, _settings(backend, n_jobs), mask, theta, clip, check_values, n_comps, kwargs_pca)
     if not inplace:
         return reduced
     _store_reduced(adata, reduced, mask)
@@ -221,15 +240,21 @@ def recipe_pearson_residuals(
     kwargs_pca: Mapping[str, Any] = _NO_OPTIONS,
     check_values: bool = True,
     inplace: bool = True,
+    backend: BackendName = "auto",
+    n_jobs: int | None = None,
 ) -> tuple[AnnData, pd.DataFrame] | None:
     """Variable genes, residuals and PCA, as `scanpy.experimental.pp.recipe_pearson_residuals`."""
     _check_pca_options(kwargs_pca)
-    choice = {"n_top_genes": n_top_genes, "batch_key": batch_key, "chunksize": chunksize, "check_values": check_values}
-    table: Any = highly_variable_genes(adata, theta=theta, clip=clip, inplace=False, **choice)  # type: ignore[arg-type]
+    choice: dict[str, Any] = {"n_top_genes": n_top_genes, "batch_key": batch_key, "chunksize": chunksize}
+    choice["check_values"] = check_values
+    table: Any = highly_variable_genes(
+        adata, theta=theta, clip=clip, inplace=False, backend=backend, n_jobs=n_jobs, **choice
+    )
     mask = table["highly_variable"].to_numpy()
-    reduced = _reduced(adata, mask, theta, clip, False, n_comps, kwargs_pca)
+    reduced = _reduced(adata, _settings(backend, n_jobs), mask, theta, clip, False, n_comps, kwargs_pca)
     if not inplace:
-        subset = adata[:, mask].to_memory(copy=True)
+        with device_of(adata):
+            subset = adata[:, mask].to_memory(copy=True)
         subset.X, subset.obsm["X_pca"], subset.varm["PCs"] = reduced.X, reduced.obsm["X_pca"], reduced.varm["PCs"]
         subset.uns.update(reduced.uns)
         return subset, table

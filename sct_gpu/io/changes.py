@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 from anndata import AnnData
 
+from sct_gpu.io.devices import device_of
 from sct_gpu.io.inputs import table_of
 from sct_gpu.io.record import Annotated
 
@@ -50,10 +51,11 @@ def editable(adata: AnnData, copy: bool = False) -> Iterator[AnnData]:
         raise ValueError(f"Expected an AnnData, not a {type(adata).__name__}. sct_gpu.fit takes bare matrices.")
     if adata.isbacked and adata.is_view and not copy:
         raise ValueError("A view of a backed AnnData cannot be changed. Load it with .to_memory().")
-    if not (copy or adata.is_view):
-        yield adata
-        return
-    own = adata.to_memory(copy=True) if adata.isbacked else adata.copy()
-    yield own
-    if not copy:
-        adata._init_as_actual(own)
+    with device_of(adata):
+        if not (copy or adata.is_view):
+            yield adata
+            return
+        own = adata.to_memory(copy=True) if adata.isbacked else adata.copy()
+        yield own
+        if not copy:
+            adata._init_as_actual(own)

@@ -1,13 +1,13 @@
-"""Host sources that are made of others: genes rearranged, cells picked, or matrices stacked."""
+"""Sources that are made of others: genes rearranged, cells picked, or matrices stacked."""
 
 import copy
 from collections.abc import Sequence
 
 import numpy as np
 
-from sct_gpu.backends.arrays import keeping_entries
+from sct_gpu.backends.arrays import array_module, keeping_entries, on_device
 from sct_gpu.backends.protocol import Csr, Host
-from sct_gpu.io.sources import Rows, Source, refuse_damaged, running_total
+from sct_gpu.io.sources import DaskSource, Rows, Source, refuse_damaged, running_total
 from sct_gpu.settings import Settings
 
 
@@ -17,6 +17,7 @@ class Regened(Source):
     def __init__(self, inner: Source, column: Host, n_genes: int) -> None:
         self.name, self.shape = inner.name, (inner.shape[0], n_genes)
         self._inner, self._column = inner, column.astype(np.int32)
+        self.device_id, self.is_sparse_array = inner.device_id, inner.is_sparse_array
 
     def ready(self, settings: Settings) -> Source:
         other = copy.copy(self)
@@ -26,14 +27,21 @@ class Regened(Source):
 
     def read(self, rows: Rows) -> Csr:
         values, genes, offsets, n_genes = self._inner.read(rows)
-        if len(genes) and not 0 <= genes.min() <= genes.max() < n_genes:
+        if len(genes) and not 0 <= int(genes.min()) <= int(genes.max()) < n_genes:
             refuse_damaged(self.name, f"a gene index is outside 0 to {n_genes - 1:,}")
-        moved = Csr(values, self._column.take(genes), offsets, self.shape[1])
+        xp = array_module(on_device(genes))
+        moved = Csr(values, xp.take(xp.asarray(self._column), genes), xp.asarray(offsets), self.shape[1])
         return keeping_entries(moved, moved.genes >= 0) if self._column.min() < 0 else moved
 
 
 def with_genes_at(source: Source, column: Host, n_genes: int) -> Source:
-    return source if np.array_equal(column, np.arange(n_genes)) else Regened(source, column, n_genes)
+    if np.array_equal(column, np.arange(n_genes)):
+        return source
+    if isinstance(source, DaskSource):
+        lazy = copy.copy(source)
+        lazy.shape, lazy.new_genes = (source.shape[0], n_genes), (column, n_genes)
+        return lazy
+    return Regened(source, column, n_genes)
 
 
 def keeping_genes(source: Source, kept: Host) -> Source:

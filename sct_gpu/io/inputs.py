@@ -11,6 +11,7 @@ from anndata import AnnData, Raw
 from sct_gpu.backends.protocol import Host
 from sct_gpu.io.combined import with_genes_at
 from sct_gpu.io.dataset import Dataset, source_of
+from sct_gpu.io.devices import device_of
 from sct_gpu.io.files import as_files
 from sct_gpu.io.record import RAW, Annotated, counts_layer, find_record
 from sct_gpu.io.sources import Source, refuse_damaged
@@ -42,14 +43,15 @@ def counts_in(adata: Annotated, layer: str | None) -> Counts:
     """Exactly this layer, or X. "raw" means `adata.raw` unless a layer has that name."""
     names, var = layer_names(adata), adata.var
     available = some_of([*names, *[RAW] * (adata.raw is not None)]) or "none"
-    if layer is None:
-        name, matrix = "X", adata.X
-    elif layer in names:
-        name, matrix = f"Layer {layer!r}", adata.layers[layer]
-    elif layer == RAW and adata.raw is not None:
-        name, matrix, var = "raw.X", adata.raw.X, adata.raw.var
-    else:
-        raise ValueError(f"There is no layer {layer!r}. Layers: {available}.")
+    with device_of(adata):  # reading a view's matrix makes a copy
+        if layer is None:
+            name, matrix = "X", adata.X
+        elif layer in names:
+            name, matrix = f"Layer {layer!r}", adata.layers[layer]
+        elif layer == RAW and adata.raw is not None:
+            name, matrix, var = "raw.X", adata.raw.X, adata.raw.var
+        else:
+            raise ValueError(f"There is no layer {layer!r}. Layers: {available}.")
     if matrix is None:
         raise ValueError(f"There is no X. Name the counts with layer=. Layers: {available}.")
     source, var = source_of(name, matrix), table_of(var)

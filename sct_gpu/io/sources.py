@@ -179,6 +179,8 @@ def compress(block: Array) -> Csr:
 class DaskSource(Source):
     """Never read here: each block becomes a source of its own where Dask runs it."""
 
+    new_genes: tuple[Host, int] | None = None  # the arguments of `with_genes_at` for each block
+
     def __init__(self, name: str, array: Any) -> None:
         array = array.compute_chunk_sizes() if np.isnan(array.shape).any() else array
         check_header(name, array.shape, array.dtype)

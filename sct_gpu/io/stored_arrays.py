@@ -9,8 +9,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from sct_gpu.backends.limits import count_threads
 from sct_gpu.backends.protocol import Host
-from sct_gpu.backends.threads import count_threads, map_ordered
+from sct_gpu.backends.threads import map_ordered
 from sct_gpu.progress import progress_bar
 from sct_gpu.settings import Settings
 

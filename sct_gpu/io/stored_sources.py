@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from sct_gpu.backends.limits import count_threads
 from sct_gpu.backends.protocol import Csr, Host
-from sct_gpu.backends.threads import count_threads, map_ordered
+from sct_gpu.backends.threads import map_ordered
 from sct_gpu.io.scratch import ScratchVector
 from sct_gpu.io.sources import (
     RowCompressed,

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from sct_gpu.backends.limits import blas_threads
 from sct_gpu.backends.protocol import Array, Backend, Host
-from sct_gpu.backends.threads import blas_threads
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.outputs import DenseOutput
 

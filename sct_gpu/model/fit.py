@@ -57,5 +57,5 @@ def fit(
     settings = Settings(backend, n_jobs, chunk_size, progress, round_counts)
     with open_counts(counts, layer, obs) as opened:
         width = opened.source.shape[1] if regress_with == "negbinom" else 0
-        fitted, _ = fit_stream(open_stream(opened.source, settings, width), opened.obs, opened.var, options)
-    return SCTModel(fitted)
+        stream = open_stream(opened.source, settings, width)
+        return SCTModel(fit_stream(stream, opened.obs, opened.var, options).fitted)

@@ -65,13 +65,16 @@ class _Residuals(NamedTuple):
     everywhere: Host
     clip: float
 
-    def sums(self, population: Population, sample_of_group: Host, covariates: bool) -> ResidualSums:
+    def sums(
+        self, population: Population, sample_of_group: Host, covariates: bool, measure_corrected: bool = False
+    ) -> tuple[ResidualSums, Host | None]:
         genes, clips = take_samples(self.genes, sample_of_group), np.sqrt(population.sizes)
         if self.mean_effects.size:
             cells, effects = population.cells(self.unit_depth), self.mean_effects[sample_of_group]
-            return negbinom.residual_sums(self.stream, cells, genes, effects, clips, self.clip)
+            return negbinom.residual_sums(self.stream, cells, genes, effects, clips, self.clip), None
         cells, everywhere = population.cells(self.unit_depth, covariates), self.everywhere[sample_of_group]
-        return moments.residual_sums(self.stream, cells, population.members, genes, clips, self.clip, everywhere)
+        model = genes, clips, self.clip, everywhere
+        return moments.residual_sums(self.stream, cells, population.members, *model, measure_corrected)
 
 
 def _calibrate(sums: ResidualSums, grams: list[Host], usable: Host, options: FitOptions) -> tuple[Table, Host]:
@@ -99,13 +102,24 @@ def _batch_variances(residuals: _Residuals, population: Population, batch: Host)
         raise ValueError("batch_key: no batch has two cells with counts.")
     group = np.where(voting, np.cumsum(voting) - 1, -1).astype(np.int32)[batch]
     batches = population.regrouped(group, int(voting.sum()))
-    sums = residuals.sums(batches, np.zeros(batches.n_samples, np.intp), covariates=False)
+    sums, _ = residuals.sums(batches, np.zeros(batches.n_samples, np.intp), covariates=False)
     return moments.mean_and_variance(sums.ranked, batches.sizes)[1]
 
 
+class Fit(NamedTuple):
+    fitted: Fitted
+    population: Population
+    corrected_lengths: Host | None = None  # of the rows of the corrected counts, at the model's own target depth
+
+
 def fit_stream(
-    stream: Stream, obs: pd.DataFrame | None, var: pd.DataFrame | None, options: FitOptions
-) -> tuple[Fitted, Population]:
+    stream: Stream,
+    obs: pd.DataFrame | None,
+    var: pd.DataFrame | None,
+    options: FitOptions,
+    measure_corrected: bool = False,
+) -> Fit:
+    """With `measure_corrected`, a GPU finds `corrected_lengths` on the way, which spares it a pass later."""
     n_cells, n_genes = stream.shape
     sample, samples = groups_of(obs, options.split_by, "split_by", n_cells)
     batch, _ = groups_of(obs, options.batch_key, "batch_key", n_cells)
@@ -141,7 +155,9 @@ def fit_stream(
         warn(f"The estimates of {n_stuck:,} genes did not converge. The model's column 'converged' marks them.")
 
     residuals = _Residuals(stream, genes, unit_depth, mean_effects, tables["n_cells"] == sizes[:, None], clip)
-    sums = residuals.sums(population, np.arange(len(samples)), covariates=True)
+    sums, corrected_lengths = residuals.sums(
+        population, np.arange(len(samples)), covariates=True, measure_corrected=measure_corrected
+    )
     tables["residual_mean"], tables["residual_variance"] = moments.mean_and_variance(sums.ranked, sizes)
     scores = tables["residual_variance"]
     if options.batch_key is not None:
@@ -167,4 +183,4 @@ def fit_stream(
         n_votes=n_votes,
         fit_cells=drawn,
     )
-    return fitted, population
+    return Fit(fitted, population, corrected_lengths)

@@ -8,7 +8,7 @@ from sct_gpu.engine.stream import Stream
 from sct_gpu.engine.sums import stored_residual_sums, uploaded
 from sct_gpu.messages import stage
 from sct_gpu.model.covariates import with_intercept
-from sct_gpu.model.tables import take_genes, take_samples
+from sct_gpu.model.tables import abundant_genes, take_genes, take_samples
 
 DEPTH_BINS = 256
 NOISE = 1e-12  # of a sum of squares
@@ -49,9 +49,14 @@ def residual_sums(
     ranking_clips: Host,
     output_clip: float,
     everywhere: Host,
-) -> ResidualSums:
-    """`everywhere` marks, per sample, genes with no zeros. Their zeros' part must cancel, so it is not binned."""
-    sums = stored_residual_sums(stream, cells, genes, ranking_clips, output_clip)
+    measure_corrected: bool = False,
+) -> tuple[ResidualSums, Host | None]:
+    """`everywhere` marks, per sample, genes with no zeros. Their zeros' part must cancel, so it is not binned.
+
+    With `measure_corrected`, a GPU also gives the lengths of the rows of the counts corrected to depth 1.
+    """
+    abundant = abundant_genes(genes) if measure_corrected else None
+    sums, corrected_lengths = stored_residual_sums(stream, cells, genes, ranking_clips, output_clip, abundant)
 
     def add_zeros(rows: Host, sample: int) -> None:
         if not len(rows):
@@ -68,7 +73,7 @@ def residual_sums(
 
     with stage("zeros' sums"):
         map_parts(add_zeros, stream.backend.n_threads, members, range(len(members)))
-    return sums
+    return sums, corrected_lengths
 
 
 def leftover(squares: Host, explained: Host) -> Host:

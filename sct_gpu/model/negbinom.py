@@ -7,8 +7,8 @@ from types import ModuleType
 import numpy as np
 
 from sct_gpu.backends.arrays import column_of_gene, densified
+from sct_gpu.backends.limits import blas_threads
 from sct_gpu.backends.protocol import Array, Backend, Cells, Columns, Genes, Host, ResidualSums
-from sct_gpu.backends.threads import blas_threads
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.stream import Stream
 from sct_gpu.engine.sums import Sums, cells_of, uploaded

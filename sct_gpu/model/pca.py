@@ -6,8 +6,8 @@ import numpy as np
 
 from sct_gpu.backends import select_backend
 from sct_gpu.backends.arrays import array_module, on_device
+from sct_gpu.backends.limits import blas_threads
 from sct_gpu.backends.protocol import Host
-from sct_gpu.backends.threads import blas_threads
 from sct_gpu.engine.stream import Stream
 from sct_gpu.io.loading import dense_on_host, dense_rows
 from sct_gpu.messages import stage

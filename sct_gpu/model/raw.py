@@ -94,7 +94,7 @@ def _v1_starts(stream: Stream, cells: Population, genes: Sequence[Host], fits: l
     unit = median_depth(cells.depth[cells.sample >= 0])
     model = gene_parameters(intercept, slope, np.full(shape, 1 / HUGE_DISPERSION), np.zeros(shape[0]), unit)
     unclipped = np.full(shape[0], np.inf)
-    sums = stored_residual_sums(stream, cells.cells(unit, covariates=False), model, unclipped, np.inf)
+    sums, _ = stored_residual_sums(stream, cells.cells(unit, covariates=False), model, unclipped, np.inf)
     return [
         n / np.maximum(n + HUGE_DISPERSION * sums.ranked[sample, own, 1], 1e-12)
         for sample, (n, own) in enumerate(zip(cells.sizes, genes, strict=True))

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from sct_gpu.backends.protocol import Genes, Host
+from sct_gpu.backends.protocol import Csr, Genes, Host
+from sct_gpu.io.sources import running_total
 from sct_gpu.model.estimate import LN10, inverse
 
 LEAST_VARIANCE = 1e-30  # so that a gene with no counts gets 0 rather than 0 / 0
@@ -16,6 +17,14 @@ def gene_parameters(
     table[..., 0], table[..., 1] = np.exp(intercept + slope * np.log10(unit_depth)), inverse(theta)
     tilt = slope / LN10 - 1 if (slope != LN10).any() else slope[:, :0]
     return Genes(table, tilt.astype(np.float32), np.maximum(floor, LEAST_VARIANCE).astype(np.float32), deviance)
+
+
+def abundant_genes(genes: Genes) -> Csr:
+    """Per sample, the means of the genes whose zeros correction can make positive: no other zero can reach a half."""
+    means = genes.table[..., 0]
+    abundant = means > 0.5
+    positions = np.nonzero(abundant)[1].astype(np.int32)
+    return Csr(means[abundant], positions, running_total(abundant.sum(axis=1)), means.shape[1])
 
 
 def take_genes(genes: Genes, positions: Host) -> Genes:

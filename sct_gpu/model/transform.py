@@ -12,7 +12,6 @@ from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.outputs import DenseOutput, SparseOutput
 from sct_gpu.engine.stream import Stream
 from sct_gpu.engine.sums import cells_of, row_totals, uploaded
-from sct_gpu.io.sources import running_total
 from sct_gpu.messages import some_of, warn
 from sct_gpu.model.annotations import codes_among, complete_column, given_depths
 from sct_gpu.model.covariates import design_matrix
@@ -20,7 +19,7 @@ from sct_gpu.model.fitted import Fitted
 from sct_gpu.model.matching import GeneMatch
 from sct_gpu.model.negbinom import mean_factors
 from sct_gpu.model.population import Population, check_given_depths
-from sct_gpu.model.tables import take_genes
+from sct_gpu.model.tables import abundant_genes, take_genes
 
 MOST_MISSING_SHARE = 0.01
 SHALLOW_RATIO = 3
@@ -92,11 +91,13 @@ def residual_output(match: GeneMatch, population: Population, columns: Host) -> 
     return DenseOutput(partial(prepare_residuals, cells, residual_columns(match, columns), mean_effects), len(columns))
 
 
-def _prepare_corrected(
-    cells: Cells, genes: Genes, abundant: Csr, logged: bool, backend: Backend
-) -> Callable[[Chunk], Csr]:
+def _prepare_corrected(cells: Cells, genes: Genes, abundant: Csr, logged: bool, backend: Backend) -> Callable[..., Csr]:
     model = uploaded(backend, genes), uploaded(backend, abundant)
-    return lambda chunk: backend.corrected_counts(chunk.counts, cells_of(chunk, cells, backend), *model, logged)
+
+    def correct(chunk: Chunk, out: Csr | None = None) -> Csr:
+        return backend.corrected_counts(chunk.counts, cells_of(chunk, cells, backend), *model, logged, out)
+
+    return correct
 
 
 def _warn_of_shallow(fitted: Fitted) -> None:
@@ -118,8 +119,6 @@ def corrected_output(
         _warn_of_shallow(match.fitted)
         target_depth = match.fitted.target_depth
     genes = take_genes(match.fitted.at_depth(target_depth), match.model_gene)
-    can_lift = genes.table[..., 0] > 0.5
-    lengths, lifted = can_lift.sum(axis=1), np.nonzero(can_lift)[1].astype(np.int32)
-    abundant = Csr(genes.table[..., 0][can_lift], lifted, running_total(lengths), can_lift.shape[1])
-    cells = population.cells(target_depth, covariates=False)
-    return SparseOutput(partial(_prepare_corrected, cells, genes, abundant, logged), int(lengths.max()))
+    abundant = abundant_genes(genes)
+    prepare = partial(_prepare_corrected, population.cells(target_depth, covariates=False), genes, abundant, logged)
+    return SparseOutput(prepare, int(np.diff(abundant.offsets).max()), prepare_in_place=prepare)

@@ -8,7 +8,7 @@ import numpy as np
 
 from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.opening import open_stream
-from sct_gpu.engine.outputs import Output
+from sct_gpu.engine.outputs import Output, with_row_lengths
 from sct_gpu.engine.stream import Stream
 from sct_gpu.io.changes import REMOVED, Changes, apply_changes
 from sct_gpu.io.inputs import Counts, aligned, columns_in, counts_in, table_of
@@ -16,10 +16,9 @@ from sct_gpu.io.record import DEPTH, KEY, RESIDUALS, Annotated, find_record
 from sct_gpu.messages import stage
 from sct_gpu.model.annotations import gene_mask
 from sct_gpu.model.fitted import Fitted
-from sct_gpu.model.fitting import fit_stream
+from sct_gpu.model.fitting import Fit, fit_stream
 from sct_gpu.model.matching import FINGERPRINT, GeneMatch, match_genes
 from sct_gpu.model.options import FitOptions
-from sct_gpu.model.population import Population
 from sct_gpu.model.sct_model import fitted_of
 from sct_gpu.model.transform import corrected_output, place_cells, report_missing, residual_output
 from sct_gpu.pp._placement import Placement
@@ -72,14 +71,16 @@ def in_memory(stream: Stream, _paths: Sequence[str], outputs: Sequence[Output]) 
     return stream.collect("outputs", outputs)
 
 
-def _fit_or_apply(stream: Stream, counts: Counts, request: Request, options: FitOptions) -> tuple[Fitted, Population]:
+def _fit_or_apply(
+    stream: Stream, counts: Counts, request: Request, options: FitOptions, measure_corrected: bool = False
+) -> Fit:
     if request.model is None:
-        return fit_stream(stream, counts.obs, counts.var, options)
+        return fit_stream(stream, counts.obs, counts.var, options, measure_corrected)
     match = match_genes(request.model, counts.var, stream.shape[1])
     report_missing(match, options.depth_key is not None)
     population = place_cells(stream, match, counts.obs, options.depth_key)
     population.warn_of_empty()
-    return replace(request.model, options=options), population
+    return Fit(replace(request.model, options=options), population)
 
 
 def _gene_changes(match: GeneMatch) -> Changes:
@@ -126,10 +127,12 @@ def normalize(adata: Annotated, request: Request, produce: Produce = in_memory) 
     placement.require_free_layer(adata, stream, settings)
 
     if (column := columns_in(var, counts)) is None:
-        fitted, population = _fit_or_apply(stream, counts, request, options)
+        held = placement.output is not None and produce is in_memory and not stream.is_lazy
+        measure_corrected = held and request.target_depth is None
+        fitted, population, corrected_lengths = _fit_or_apply(stream, counts, request, options, measure_corrected)
     else:  # all of raw's genes make the depths and the fit, and var's genes get outputs
         mask = (column >= 0) & gene_mask(options.mask_var, var, len(var))[column]
-        fitted, population = _fit_or_apply(
+        fitted, population, corrected_lengths = _fit_or_apply(
             stream, counts, request, options if request.model else replace(options, mask_var=mask)
         )
         stream = open_stream(aligned(counts, var).source, settings, options.block_width(len(var)))
@@ -142,7 +145,10 @@ def normalize(adata: Annotated, request: Request, produce: Produce = in_memory) 
             outputs[f"obsm/{RESIDUALS}"] = residual_output(match, population, columns)
         corrected_path = "X" if placement.output == "X" else f"layers/{placement.output}"
         if placement.output is not None:
-            outputs[corrected_path] = corrected_output(match, population, request.target_depth, logged)
+            corrected = corrected_output(match, population, request.target_depth, logged)
+            outputs[corrected_path] = (
+                corrected if corrected_lengths is None else with_row_lengths(corrected, corrected_lengths)
+            )
     results = dict(zip(outputs, produce(stream, list(outputs), list(outputs.values())) if outputs else (), strict=True))
 
     with stage("annotation"):

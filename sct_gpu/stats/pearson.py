@@ -31,7 +31,8 @@ def residual_variances(stream: Stream, sums: GeneSums, batch: Host, theta: float
     sizes = np.bincount(batch)
     clips = np.sqrt(sizes) if clip is None else np.full(len(sizes), float(clip))
     everywhere = sums.detected == population.sizes[:, None]
-    found = moments.residual_sums(stream, population.cells(unit), population.members, genes, clips, np.inf, everywhere)
+    cells = population.cells(unit)
+    found, _ = moments.residual_sums(stream, cells, population.members, genes, clips, np.inf, everywhere)
     return moments.mean_and_variance(found.ranked, sizes, ddof=0)[1]
 
 

@@ -10,8 +10,9 @@ from anndata import AnnData
 
 from sct_gpu.backends import BackendName
 from sct_gpu.backends.arrays import keeping_entries
+from sct_gpu.backends.limits import count_threads
 from sct_gpu.backends.protocol import MAX_COUNT, Backend, Csr, Host
-from sct_gpu.backends.threads import count_threads, map_ordered
+from sct_gpu.backends.threads import map_ordered
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.outputs import SparseOutput

@@ -142,7 +142,10 @@ T atomicAdd(T* address, V value) {
     *address += value;
     return old;
 }
-inline void atomicOr(int* address, int value) { *address |= value; }
+template <typename T>
+void atomicOr(T* address, T value) {
+    *address |= value;
+}
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }

@@ -6,15 +6,28 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-import psutil
 
 from sct_gpu.backends.cpu import baselines, corrected, layouts, newton, residuals, summaries
 from sct_gpu.backends.cpu.rows import Rows, longest_row
 from sct_gpu.backends.cpu.vectors import LANES
-from sct_gpu.backends.protocol import Cells, Columns, Csr, Flaw, Genes, Host, Likelihood, Plan, ResidualSums, T
+from sct_gpu.backends.limits import free_host_bytes
+from sct_gpu.backends.protocol import (
+    Cells,
+    Columns,
+    Csr,
+    Flaw,
+    Genes,
+    Host,
+    Likelihood,
+    Plan,
+    ResidualSums,
+    T,
+    Workload,
+)
 from sct_gpu.backends.threads import run_together, spare_threads
 
 CHUNK_ENTRIES = 1 << 21  # smaller ones cost Python calls, larger ones leave the last-level cache
+ENTRIES_IN_HAND = 1 << 24  # of all threads together, which bounds their memory
 SPARE_BYTES = 192 << 20
 GENES_PER_THREAD = 256
 
@@ -31,11 +44,12 @@ class CpuBackend:
     def __init__(self, n_threads: int) -> None:
         self.n_threads = n_threads
 
-    def plan(self, on_device: bool) -> Plan:  # noqa: ARG002
-        return Plan(CHUNK_ENTRIES // 4, CHUNK_ENTRIES, self.n_threads, SPARE_BYTES)
+    def plan(self, workload: Workload) -> Plan:  # noqa: ARG002
+        entries = min(CHUNK_ENTRIES, ENTRIES_IN_HAND // self.n_threads)
+        return Plan(CHUNK_ENTRIES // 4, entries, self.n_threads, SPARE_BYTES)
 
     def free_bytes(self) -> int:
-        return psutil.virtual_memory().available
+        return free_host_bytes()
 
     def device_name(self) -> str:
         return f"{self.n_threads} CPU thread{'s' * (self.n_threads > 1)}"
@@ -80,6 +94,10 @@ class CpuBackend:
         longest, tables = longest_row(counts), histogram.reshape(len(histogram), -1)
         scratch = np.empty(longest + LANES, np.uint32), np.zeros(longest // 64 + 1, np.int64)
         return keys[: summaries.add_histogram(Rows.of(counts), sample, counts.n_genes, tables, *scratch, keys)].copy()
+
+    def scan_into_histogram(self, counts: Csr, sample: Host, histogram: Host) -> tuple[Host, Flaw, Host]:
+        totals, flaws = self.scan(counts)
+        return totals, flaws, np.empty(0, np.int64) if flaws else self.add_histogram(counts, sample, histogram)
 
     def add_gene_sums(self, counts: Csr, sample: Host, scale: Host, binomial: bool, sums: Host) -> None:
         baselines.add_gene_sums(Rows.of(counts), sample, scale, binomial, sums)
@@ -148,7 +166,14 @@ class CpuBackend:
         return sums
 
     def add_residual_sums(
-        self, counts: Csr, cells: Cells, genes: Genes, ranking_clips: Host, output_clip: float, sums: ResidualSums
+        self,
+        counts: Csr,
+        cells: Cells,
+        genes: Genes,
+        ranking_clips: Host,
+        output_clip: float,
+        sums: ResidualSums,
+        abundant: Csr | None = None,  # noqa: ARG002
     ) -> None:
         clips, scratch = (ranking_clips, np.float32(output_clip)), _scratch(longest_row(counts))
         residuals.add_residual_sums(Rows.of(counts), *cells, *genes, *clips, scratch, *sums)
@@ -168,7 +193,15 @@ class CpuBackend:
             out,
         )
 
-    def corrected_counts(self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool) -> Csr:
+    def corrected_counts(
+        self,
+        counts: Csr,
+        cells: Cells,
+        genes: Genes,
+        abundant: Csr,
+        logged: bool,
+        out: Csr | None = None,  # noqa: ARG002
+    ) -> Csr:
         most_lifted = longest_row(abundant)
         longest = max(longest_row(counts), most_lifted)
         capacity = len(counts.values) + counts.n_rows * most_lifted + LANES

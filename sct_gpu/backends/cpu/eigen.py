@@ -7,8 +7,8 @@ import numpy as np
 from scipy.linalg import blas, eigh
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 
+from sct_gpu.backends.limits import blas_threads
 from sct_gpu.backends.protocol import Host
-from sct_gpu.backends.threads import blas_threads
 
 LEAST_LARGE_ROWS = 600
 LEAST_ROWS_PER_VECTOR = 12

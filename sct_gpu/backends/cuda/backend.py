@@ -1,30 +1,34 @@
-"""Devices, streams and memory."""
+"""Devices, streams and worker threads."""
 
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import ModuleType
 
 import cupy
 import numpy as np
 
+from sct_gpu.backends.cuda import memory
 from sct_gpu.backends.cuda.launchers import CudaKernels
 from sct_gpu.backends.cuda.staging import Staging
-from sct_gpu.backends.protocol import Array, Host, Plan, T
+from sct_gpu.backends.protocol import Array, Host, Plan, T, Workload
 from sct_gpu.backends.threads import run_together
 
-MOST_LANES = 8
-MOST_ENTRIES_FROM_HOST = 1 << 24
-MOST_ENTRIES_ON_DEVICE = 1 << 28
-LEAST_ENTRIES = 1 << 12
-WORKING_BYTES_PER_ENTRY = 96  # sorting a chunk's rows takes the most
+MAX_WORKERS = 16
+MIN_ENTRIES = 1 << 12
+MIN_ENTRIES_PER_WORKER = 1 << 22
+MAX_ENTRIES_FROM_HOST = 1 << 24
+MAX_ENTRIES_ON_DEVICE = 1 << 28
+WORKING_BYTES_PER_ENTRY = 96  # dense input and dense blocks take the most
+MIN_STAGED_BYTES = 4 << 20
 
 
 @functools.cache
-def _lane_stream(device_id: int, lane: int) -> cupy.cuda.Stream:  # noqa: ARG001
-    """Streams live on, because CuPy's pool reuses a block only on the stream that freed it."""
-    return cupy.cuda.Stream(non_blocking=True)
+def _worker_threads() -> ThreadPoolExecutor:
+    """They live on, because CuPy makes a cuBLAS handle for each new thread."""
+    return ThreadPoolExecutor(MAX_WORKERS - 1, thread_name_prefix="sct_gpu_cuda")
 
 
 @contextmanager
@@ -38,10 +42,32 @@ def _current(stream: cupy.cuda.Stream) -> Iterator[None]:
         before.use()
 
 
-class CudaBackend(CudaKernels):
-    """Host chunks go through *lanes*: threads that each have a stream and pinned slabs of their own.
+def _plan_on_device(workload: Workload) -> Plan:
+    """Chunks get half of what the outputs leave."""
+    free = memory.likely_free_bytes()
+    wanted = WORKING_BYTES_PER_ENTRY * min(workload.cost + 1, MAX_ENTRIES_ON_DEVICE)
+    working = memory.obtainable_bytes(min(wanted, max(free - workload.output_bytes, free // 16) // 2))
+    entries = max(MIN_ENTRIES, working // WORKING_BYTES_PER_ENTRY)
+    return Plan(entries, entries, workers=1, spare_bytes=0, working_bytes=working)
 
-    While one lane computes, others copy. Input on the device takes one lane, on the caller's stream.
+
+def _plan_from_host(workload: Workload, n_threads: int) -> Plan:
+    """A quarter of the free memory each for the chunks in hand, those that are kept, and those of the drawn cells."""
+    workers = min(n_threads, MAX_WORKERS, workload.cost // MIN_ENTRIES_PER_WORKER + 1)
+    quarter = memory.likely_free_bytes() // 4
+    working = min(quarter, WORKING_BYTES_PER_ENTRY * min(workload.cost + 1, workers * MAX_ENTRIES_FROM_HOST))
+    spare = min(quarter, 8 * workload.n_entries)
+    wanted = working + 2 * spare
+    if (obtainable := memory.obtainable_bytes(wanted)) < wanted:
+        working, spare = min(working, obtainable // 4), min(spare, obtainable // 4)
+    entries = max(MIN_ENTRIES, working // (workers * WORKING_BYTES_PER_ENTRY))
+    return Plan(entries, entries, workers, spare)
+
+
+class CudaBackend(CudaKernels):
+    """All kernels and allocations are on the caller's stream, because CuPy's pool shares no memory between streams.
+
+    Host chunks go through several workers. Each copies on a stream of its own, so copies overlap with kernels.
     """
 
     name = "cuda"
@@ -50,7 +76,7 @@ class CudaBackend(CudaKernels):
     def __init__(self, n_threads: int, device_id: int | None) -> None:
         self.n_threads = n_threads
         self._device_id = cupy.cuda.runtime.getDevice() if device_id is None else device_id
-        self._lane = threading.local()
+        self._worker = threading.local()
         with cupy.cuda.Device(self._device_id):
             self._allocator, self._stream = cupy.cuda.get_allocator(), cupy.cuda.get_current_stream()
 
@@ -63,52 +89,40 @@ class CudaBackend(CudaKernels):
     def device_name(self) -> str:
         return cupy.cuda.runtime.getDeviceProperties(self._device_id)["name"].decode()
 
-    def _free_range(self) -> tuple[int, int]:
-        """A cautious and a generous figure for the memory that the current allocator can still give."""
-        with self.active():
-            pool, (free, total) = cupy.get_default_memory_pool(), cupy.cuda.runtime.memGetInfo()
-            if cupy.cuda.get_allocator() != pool.malloc:  # such as RMM, whose own pool looks used from here
-                return max(free, total // 16), total
-            free += pool.free_bytes()
-            free = min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
-            return free, free
-
     def free_bytes(self) -> int:
-        return self._free_range()[1]
+        with self.active():
+            return memory.max_free_bytes()
 
-    def plan(self, on_device: bool) -> Plan:
-        half = self._free_range()[0] // 2
-        lanes = 1 if on_device else min(self.n_threads, MOST_LANES)
-        most = MOST_ENTRIES_ON_DEVICE if on_device else MOST_ENTRIES_FROM_HOST
-        entries = max(LEAST_ENTRIES, min(most, half // (lanes * WORKING_BYTES_PER_ENTRY)))
-        return Plan(entries, entries, lanes, spare_bytes=0 if on_device else half // 2)
+    def plan(self, workload: Workload) -> Plan:
+        with self.active():
+            return _plan_on_device(workload) if workload.on_device else _plan_from_host(workload, self.n_threads)
 
     def run(self, work: Callable[[int], T], n_workers: int) -> list[T]:
-        streams = [self._stream]
-        if n_workers > 1:
+        def as_worker(worker: int) -> T:
+            with self.active():
+                self._worker.staging = functools.cache(Staging)
+                # A small copy on the caller's stream would stall it behind the other workers' large ones.
+                self._worker.min_staged_bytes = MIN_STAGED_BYTES if n_workers == 1 else 0
+                try:
+                    return work(worker)
+                finally:
+                    self._worker.staging = None
+                    self._stream.synchronize()
+
+        if n_workers > 1:  # CUDA's per-thread default stream is another one in each worker
             with self.active():
                 self._stream.synchronize()
-                streams = [_lane_stream(self._device_id, lane) for lane in range(n_workers)]
+        return run_together(as_worker, n_workers, _worker_threads())
 
-        def in_lane(lane: int) -> T:
-            with self.active(), _current(streams[lane]):
-                self._lane.staging = functools.cache(lambda: Staging(streams[lane]))
-                try:
-                    return work(lane)
-                finally:
-                    streams[lane].synchronize()
-                    self._lane.staging = None
-
-        return run_together(in_lane, n_workers)
-
-    def _staging(self) -> Staging | None:
-        staging = getattr(self._lane, "staging", None)
-        return staging and staging()
+    def _staging_for(self, array: Array) -> Staging | None:
+        staging = getattr(self._worker, "staging", None)
+        return staging() if staging and array.nbytes > self._worker.min_staged_bytes else None
 
     def upload(self, array: Array) -> Array:
         if isinstance(array, cupy.ndarray):
             return cupy.ascontiguousarray(array)
-        staging, array = self._staging(), np.ascontiguousarray(array)
+        array = np.ascontiguousarray(array)
+        staging = self._staging_for(array)
         return staging.upload(array) if staging else cupy.asarray(array)
 
     def download(self, array: Array) -> Host:
@@ -119,7 +133,7 @@ class CudaBackend(CudaKernels):
     def copy_into(self, target: Array, array: Array) -> None:
         if isinstance(target, cupy.ndarray):
             cupy.copyto(target, array)
-        elif staging := self._staging():
+        elif staging := self._staging_for(array):
             staging.download(array, target)
         else:
             array.get(out=target)

@@ -1,17 +1,18 @@
 """Launches of the RawKernels. CuPy checks no argument: a Python int arrives as `long long`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
-from sct_gpu.backends.arrays import row_of_entries
 from sct_gpu.backends.cuda.sources import OPTIONS, kernel_source
 from sct_gpu.backends.protocol import Array, Cells, Columns, Csr, Flaw, Genes, Likelihood, ResidualSums
 
 WARP = 32
 BLOCK_THREADS = 256
+ENTRIES_PER_LARGE_COUNT = 8  # a chunk with more large counts than this allows for is read again
 
 
 @functools.cache
@@ -52,6 +53,36 @@ def _iterate(name: str, likelihood: Likelihood, means: Array, start: Array) -> t
     return estimate, converged
 
 
+def _measured_then_written(launch: Callable[[bool, Csr], None], like: Csr, allocate: Callable[..., Array]) -> Csr:
+    """For a kernel that runs twice: to find the length of each output row, then to write the rows."""
+    lengths = cupy.zeros(like.n_rows + 1, np.int64)
+    launch(False, Csr(cupy.empty(0, np.float32), cupy.empty(0, np.int32), lengths, like.n_genes))
+    offsets = cupy.cumsum(lengths)
+    n_entries = int(offsets[-1])
+    out = Csr(allocate(n_entries, np.float32), cupy.empty(n_entries, np.int32), offsets, like.n_genes)
+    launch(True, out)
+    return out
+
+
+def _histogram(counts: Csr, sample: Array, histogram: Array, scanning: bool) -> tuple[Array, Flaw, Array]:
+    totals, flaws = cupy.empty(counts.n_rows if scanning else 0), cupy.zeros(1, np.int32)
+
+    def launch(step: int, capacity: int) -> tuple[Array, int]:
+        keys, n_keys = cupy.empty(capacity, np.int64), cupy.zeros(1, np.uint64)
+        table = histogram.shape[1], step, histogram
+        checks = int(scanning), totals, flaws
+        _per_row("summaries", "add_histogram", counts, sample, *table, keys, capacity, n_keys, *checks)
+        return keys, int(n_keys[0])
+
+    keys, n_keys = launch(step=1, capacity=len(counts.values) // ENTRIES_PER_LARGE_COUNT)
+    found = Flaw(int(flaws[0]) if scanning else 0)
+    if found:
+        keys, n_keys = launch(step=-1, capacity=0)[0], 0
+    elif n_keys > len(keys):
+        keys, n_keys = launch(step=0, capacity=n_keys)
+    return totals, found, keys[:n_keys].copy()
+
+
 class CudaKernels:
     """The kernels of `Backend`, on the current device and stream."""
 
@@ -61,11 +92,11 @@ class CudaKernels:
         return totals, Flaw(int(flaws[0]))
 
     def sort_rows(self, counts: Csr) -> Csr:
-        rows = row_of_entries(counts.offsets)
-        keys, position = cupy.unique(rows << 32 | counts.genes, return_inverse=True)
-        values = cupy.bincount(position, weights=counts.values).astype(np.float32)
-        offsets = cupy.searchsorted(keys, cupy.arange(counts.n_rows + 1) << 32)
-        return Csr(values, (keys & 0xFFFFFFFF).astype(np.int32), offsets, counts.n_genes)
+        def launch(writing: bool, out: Csr) -> None:
+            outputs = int(writing), out.offsets, out.values, out.genes
+            _per_block("sort_rows", "sort_rows", counts.n_rows, *counts[:3], int(counts.n_genes), *outputs)
+
+        return _measured_then_written(launch, counts, cupy.zeros)
 
     def row_sums(self, counts: Csr, weights: Array) -> Array:
         sums = cupy.empty((counts.n_rows, 2))
@@ -73,9 +104,10 @@ class CudaKernels:
         return sums
 
     def add_histogram(self, counts: Csr, sample: Array, histogram: Array) -> Array:
-        keys, n_keys = cupy.empty(len(counts.values), np.int64), cupy.zeros(1, np.uint64)
-        _per_row("summaries", "add_histogram", counts, sample, histogram.shape[1], histogram, keys, n_keys)
-        return keys[: int(n_keys[0])].copy()
+        return _histogram(counts, sample, histogram, scanning=False)[2]
+
+    def scan_into_histogram(self, counts: Csr, sample: Array, histogram: Array) -> tuple[Array, Flaw, Array]:
+        return _histogram(counts, sample, histogram, scanning=True)
 
     def add_gene_sums(self, counts: Csr, sample: Array, scale: Array, binomial: bool, sums: Array) -> None:
         _per_row("baselines", "add_gene_sums", counts, sample, scale, int(binomial), sums)
@@ -117,10 +149,21 @@ class CudaKernels:
         return sums
 
     def add_residual_sums(
-        self, counts: Csr, cells: Cells, genes: Genes, ranking_clips: Array, output_clip: float, sums: ResidualSums
-    ) -> None:
+        self,
+        counts: Csr,
+        cells: Cells,
+        genes: Genes,
+        ranking_clips: Array,
+        output_clip: float,
+        sums: ResidualSums,
+        abundant: Csr | None = None,
+    ) -> Array | None:
+        measuring = abundant is not None
+        lengths = cupy.zeros(counts.n_rows if measuring else 0, np.int32)
+        lists = (cupy.empty(0, np.int32), cupy.empty(0, np.int64)) if abundant is None else abundant[1:3]
         arguments = *_cell_arguments(cells), *_gene_arguments(genes), ranking_clips, np.float32(output_clip)
-        _per_row("residual_sums", "add_residual_sums", counts, *arguments, *sums)
+        _per_row("residual_sums", "add_residual_sums", counts, *arguments, *sums, int(measuring), *lists, lengths)
+        return lengths if measuring else None
 
     def dense_residuals(self, counts: Csr, cells: Cells, columns: Columns, scaled: bool, out: Array) -> None:
         _per_block(
@@ -140,14 +183,16 @@ class CudaKernels:
             out,
         )
 
-    def corrected_counts(self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool) -> Csr:
+    def corrected_counts(
+        self, counts: Csr, cells: Cells, genes: Genes, abundant: Csr, logged: bool, out: Csr | None = None
+    ) -> Csr:
         model = cells.sample, cells.depth, *_mean_arguments(genes), abundant.genes, abundant.offsets
 
-        def launch(writing: bool, offsets: Array, n_entries: int) -> Csr:
-            values, indices = cupy.empty(n_entries, np.float32), cupy.empty(n_entries, np.int32)
-            outputs = int(logged), int(writing), offsets, values, indices
+        def launch(writing: bool, out: Csr) -> None:
+            outputs = int(logged), int(writing), out.offsets, out.values, out.genes
             _per_row("corrected_counts", "corrected_counts", counts, *model, *outputs)
-            return Csr(values, indices, offsets, counts.n_genes)
 
-        offsets = cupy.cumsum(launch(False, cupy.zeros(counts.n_rows + 1, np.int64), 0).offsets)
-        return launch(True, offsets, int(offsets[-1]))
+        if out is None:
+            return _measured_then_written(launch, counts, cupy.empty)
+        launch(True, out)
+        return out

@@ -1,6 +1,8 @@
 """Copies between ordinary host memory and the device."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import cupy
 import cupyx
@@ -12,16 +14,24 @@ SLAB_BYTES = 8 << 20
 
 
 class Staging:
-    """Two pinned slabs of one thread: it fills or drains one while the other is on the bus.
+    """One thread's stream for copies, and two pinned slabs: it fills or drains one while the other is on the bus."""
 
-    Synchronize the stream before dropping this, or CuPy's pool could hand out a slab that is in flight.
-    """
-
-    def __init__(self, stream: cupy.cuda.Stream) -> None:
-        self._stream = stream
+    def __init__(self) -> None:
+        self._stream = cupy.cuda.Stream(non_blocking=True)
         self._slabs = deque(
             (cupyx.empty_pinned(SLAB_BYTES, np.uint8), cupy.cuda.Event(disable_timing=True)) for _ in range(2)
         )
+
+    @contextmanager
+    def _after_current_stream(self) -> Iterator[None]:
+        """Copies start after the kernels that may still use the array's memory, and are over on leaving."""
+        queued = cupy.cuda.Event(disable_timing=True)
+        queued.record(cupy.cuda.get_current_stream())
+        self._stream.wait_event(queued)
+        try:
+            yield
+        finally:
+            self._stream.synchronize()
 
     def _free_slab(self, like: Host) -> tuple[Host, cupy.cuda.Event]:
         self._slabs.rotate()
@@ -31,11 +41,12 @@ class Staging:
 
     def upload(self, host: Host) -> Array:
         device = cupy.empty(host.shape, host.dtype)
-        for host_part, device_part in _slab_sized(host, device):
-            slab, copied = self._free_slab(host_part)
-            np.copyto(slab, host_part)
-            device_part.set(slab, stream=self._stream)
-            copied.record(self._stream)
+        with self._after_current_stream():
+            for host_part, device_part in _slab_sized(host, device):
+                slab, copied = self._free_slab(host_part)
+                np.copyto(slab, host_part)
+                device_part.set(slab, stream=self._stream)
+                copied.record(self._stream)
         return device
 
     def download(self, device: Array, host: Host) -> None:
@@ -46,15 +57,16 @@ class Staging:
             copied.synchronize()
             np.copyto(host_part, slab)
 
-        for host_part, device_part in _slab_sized(host, device):
-            slab, copied = self._free_slab(host_part)
-            device_part.get(stream=self._stream, out=slab, blocking=False)
-            copied.record(self._stream)
-            in_flight.append((host_part, slab, copied))
-            if len(in_flight) == len(self._slabs):
+        with self._after_current_stream():
+            for host_part, device_part in _slab_sized(host, device):
+                slab, copied = self._free_slab(host_part)
+                device_part.get(stream=self._stream, out=slab, blocking=False)
+                copied.record(self._stream)
+                in_flight.append((host_part, slab, copied))
+                if len(in_flight) == len(self._slabs):
+                    drain_one()
+            while in_flight:
                 drain_one()
-        while in_flight:
-            drain_one()
 
 
 def _slab_sized(host: Host, device: Array) -> list[tuple[Host, Array]]:

@@ -13,7 +13,7 @@ from cupy._kernel import RawKernel
 from cupy.cuda import get_default_memory_pool
 
 __all__ = ["RawKernel", "cuda", "get_default_memory_pool", "ndarray"]
-__version__ = "14.0.0"
+__version__ = "14.1.0"
 EMULATED = True
 
 _FUNCTIONS = """arange ascontiguousarray clip concatenate copyto cumsum exp floor full log1p maximum minimum

@@ -10,13 +10,16 @@ class _Memory:
         self.device, self._block = cuda.Device(), cuda.get_allocator()(size)
         self.written()
 
-    def written(self):
-        self.stream = cuda.get_current_stream()
+    def written(self, stream=None):
+        self.stream = stream or cuda.get_current_stream()
         self.ticket = self.stream.enqueue()
 
-    def check(self):
+    def check(self, stream=None):
         assert self.device.id == cuda.Device().id, "an array is used while another device is current"
-        settled = self.stream is cuda.get_current_stream() or self.ticket <= self.stream.finished
+        stream = stream or cuda.get_current_stream()
+        settled = self.stream is stream or self.ticket <= max(
+            self.stream.finished, stream.waits_for.get(self.stream, 0)
+        )
         assert settled, "an array is used before the stream that wrote it was waited for"
 
 
@@ -82,36 +85,38 @@ class ndarray:
     def T(self):
         return ndarray(self.values.T, self.memory)
 
-    def _check_copy(self, host, stream):
+    def _check_copy(self, host):
         assert type(host) is np.ndarray
         assert (host.dtype, host.shape) == (self.dtype, self.shape), "a copy between unlike arrays"
         assert host.flags.c_contiguous, "a copy to or from a strided array"
         assert self.flags.c_contiguous, "a copy to or from a strided array"
-        assert stream in (None, cuda.get_current_stream())
 
     def get(self, stream=None, out=None, blocking=True):
         with self.device:
-            snapshot, current = unwrap(self).copy(), cuda.get_current_stream()
+            stream = stream or cuda.get_current_stream()
+            self.memory.check(stream)
+            snapshot = self.values.copy()
             if out is None:
                 out = np.empty_like(snapshot)
             else:
-                self._check_copy(out, stream)
+                self._check_copy(out)
                 out.reshape(-1).view(np.uint8)[:] = 0xFF
-            current.enqueue(lambda: np.copyto(out, snapshot))
+            stream.enqueue(lambda: np.copyto(out, snapshot))
             if blocking:
-                current.synchronize()
+                stream.synchronize()
         return out
 
     def set(self, arr, stream=None):
-        self._check_copy(arr, stream)
-        sent = arr.tobytes()
-        unwrap(self)[...] = arr
-        self.memory.written()
+        self._check_copy(arr)
+        stream, sent = stream or cuda.get_current_stream(), arr.tobytes()
+        self.memory.check(stream)
+        self.values[...] = arr
+        self.memory.written(stream)
 
         def check_untouched():
             assert arr.tobytes() == sent, "a host buffer was reused while its copy was in flight"
 
-        cuda.get_current_stream().enqueue(check_untouched)
+        stream.enqueue(check_untouched)
 
 
 _OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "and", "or", "lshift", "rshift", "pow"]

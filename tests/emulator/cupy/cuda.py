@@ -46,6 +46,11 @@ class Device:
 class Stream:
     def __init__(self, non_blocking=False):
         self.device_id, self.queued, self.finished, self._copies = Device().id, 0, 0, []
+        self.waits_for = {}  # per other stream, the last of its tickets that later work here comes after
+
+    def wait_event(self, event):
+        stream, ticket = event._mark
+        self.waits_for[stream] = ticket
 
     def use(self):
         assert self.device_id == Device().id, "a stream is used on another device than its own"
@@ -102,7 +107,7 @@ class OutOfMemoryError(MemoryError):
 
 class _Block:
     def __init__(self, pool, size):
-        self._pool, self._size = pool, size
+        self._pool, self._size, self.ptr = pool, size, id(self)
         pool.change(size)
 
     def __del__(self):
@@ -123,6 +128,9 @@ class MemoryPool:
         return _Block(self, size)
 
     def used_bytes(self):
+        return self._used
+
+    def total_bytes(self):
         return self._used
 
     def free_bytes(self):
@@ -149,6 +157,10 @@ def get_allocator():
     return _current.allocator or _pool.malloc
 
 
+def alloc(size):
+    return get_allocator()(size)
+
+
 @contextlib.contextmanager
 def using_allocator(allocator):
     before, _current.allocator = _current.allocator, allocator
@@ -164,5 +176,7 @@ runtime = types.SimpleNamespace(
     driverGetVersion=lambda: 0,
     getDevice=lambda: Device().id,
     getDeviceProperties=lambda device: {"name": b"emulated GPU"},
+    memoryTypeManaged=3,
+    pointerGetAttributes=lambda pointer: types.SimpleNamespace(type=2),
     memGetInfo=lambda: (TOTAL_BYTES - _pool.used_bytes(), TOTAL_BYTES),
 )

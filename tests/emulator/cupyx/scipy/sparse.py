@@ -1,4 +1,4 @@
-"""Containers only. As in CuPy, they hold no integers."""
+"""Containers only. As in CuPy, they hold no integers and take no NumPy array."""
 
 import cupy
 import numpy as np
@@ -9,6 +9,8 @@ class spmatrix:
     ndim = 2
 
     def __init__(self, given, shape=None, dtype=None):
+        if isinstance(given, np.ndarray):
+            raise ValueError("Unsupported initializer format")
         if not (isinstance(given, tuple) and len(given) == 3):
             host = self._host_type(given, dtype=dtype)
             given, shape = tuple(map(cupy.asarray, (host.data, host.indices, host.indptr))), host.shape
