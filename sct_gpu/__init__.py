@@ -1,5 +1,10 @@
 """SCTransform normalization of single-cell RNA-seq counts, on NVIDIA GPUs and on the CPU."""
 
+# ruff: noqa: E402
+from sct_gpu.backends.cuda.kernel_cache import import_cupy_if_homeless
+
+import_cupy_if_homeless()
+
 from sct_gpu import experimental, get, pl, pp, tl
 from sct_gpu.io.files import Files
 from sct_gpu.model.fit import fit

@@ -1,5 +1,6 @@
 """Each test that takes `backend` runs on the CPU, and on the GPU or, without one, under emulation."""
 
+import gc
 import importlib.util
 import os
 import shutil
@@ -60,6 +61,25 @@ def cupy(monkeypatch):
 
 
 @pytest.fixture
+def second_device(cupy):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    return cupy.cuda.Device(1)
+
+
+@pytest.fixture
+def real_pool(cupy):
+    """CuPy's own memory pool, empty. The emulator's has no blocks."""
+    if not HAS_GPU:
+        pytest.skip("needs the real CuPy")
+    pool = cupy.get_default_memory_pool()
+    gc.collect()
+    pool.free_all_blocks()
+    yield pool
+    pool.set_limit(size=0)
+
+
+@pytest.fixture
 def emulator(monkeypatch):
     if HAS_GPU:
         pytest.skip("tests the emulator, which a real GPU replaces")
@@ -81,7 +101,7 @@ def cpus(monkeypatch):
 
     def pretend(n_cpus):
         monkeypatch.setattr("joblib.cpu_count", lambda: n_cpus)
-        monkeypatch.setattr("sct_gpu.backends.limits._blas.allowed", lambda: n_cpus)
+        monkeypatch.setattr("sct_gpu.backends.limits.users_blas_threads", lambda: n_cpus)
         monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
     return pretend

@@ -109,7 +109,9 @@ def test_corrected_counts_are_never_taken_for_raw_ones(adata):
             call(once)
 
 
-@pytest.mark.parametrize("kernel", ["scan_into_histogram", "add_residual_sums", "corrected_counts"])
+@pytest.mark.parametrize(
+    "kernel", ["scan_into_histogram", "add_depth_moments", "add_residual_sums", "corrected_counts"]
+)
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_failure_in_a_pass(adata, backend, kernel, error, monkeypatch):
     once = normalized(adata)

@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib import pyplot
-from support import close, contents, dense, normalized, same_contents, small_counts, with_counts
+from support import close, contents, dense, normalized, same_contents, small_counts, to_device, with_counts
 
 import sct_gpu
-from sct_gpu import SCTModel, pp, tl
+from sct_gpu import SCTModel, experimental, pp, tl
+from sct_gpu.backends.arrays import on_device
 from sct_gpu.backends.cpu import CpuBackend
+from sct_gpu.io.devices import device_of
 from sct_gpu.synthetic import synthetic_counts
 
 
@@ -36,9 +38,19 @@ CALLS = {  # how to call it, and what it gave, from its result, the object and `
     tl.thin: ({"fraction": 0.5}, lambda thinned, *_: thinned.X),
     tl.poisson_test: ({}, lambda table, *_: table["statistic"].dropna()),
     tl.overdispersion: ({}, lambda table, *_: table["intercept"].dropna()),
+    experimental.pp.highly_variable_genes: (
+        {"n_top_genes": 50},
+        lambda _, adata, layer: adata.var["residual_variances"],
+    ),
+    experimental.pp.normalize_pearson_residuals: ({"inplace": False}, lambda result, *_: result["X"]),
+    experimental.pp.normalize_pearson_residuals_pca: ({"n_comps": 2}, lambda _, adata, layer: adata.obsm["X_pca"]),
+    experimental.pp.recipe_pearson_residuals: ({"n_comps": 2}, lambda _, adata, layer: adata.obsm["X_pca"]),
     pp.pca: ({"n_comps": 2}, lambda _, adata, layer: adata.obsm["X_pca"]),
     sct_gpu.get.residuals_df: ({"genes": range(200)}, lambda table, *_: table),
 }
+
+
+NEED_A_MODEL = pp.pca, sct_gpu.get.residuals_df
 
 
 def taking(argument):
@@ -50,7 +62,11 @@ def taking(argument):
 def call(function, model):
     def outcome(adata, **options):
         fixed, read = CALLS[function]
-        adata = normalized(adata) if function in (pp.pca, sct_gpu.get.residuals_df) else adata.copy()
+        if function in NEED_A_MODEL and "sct" not in adata.uns:
+            adata = normalized(adata)
+        elif not adata.is_view:
+            with device_of(adata):
+                adata = adata.copy()
         arguments = (model, adata) if function.__qualname__.startswith("SCTModel") else (adata,)
         return read(function(*arguments, **fixed, **options), adata, options.get("layer"))
 
@@ -100,6 +116,25 @@ def test_n_jobs(adata, call, monkeypatch, cpus):
     )
     close(call(adata, n_jobs=3, backend="cpu"), call(adata), 1e-4)
     assert 3 in asked
+
+
+@taking("backend")
+def test_backend(adata, call, cupy, scans, function):
+    expected = call(adata, backend="cpu")
+    given = normalized(adata) if function in NEED_A_MODEL else adata
+    scans.clear()
+    close(call(given, backend="cuda"), expected, 1e-3)
+    assert not scans
+
+
+@pytest.mark.parametrize("view", [False, True])
+@taking("backend")
+def test_input_on_another_device_than_the_current_one(adata, call, second_device, view):
+    with second_device:
+        elsewhere = with_counts(adata, to_device(adata.X))
+    found = call(elsewhere[:250] if view else elsewhere)
+    assert not on_device(found) or (found.data if hasattr(found, "format") else found).device.id == second_device.id
+    close(found, call(adata[:250] if view else adata, backend="cpu"), 1e-3)
 
 
 @taking("progress")

@@ -1,15 +1,17 @@
-"""What is particular to the CUDA back end: devices, streams, memory, and compiling."""
+"""What is particular to the CUDA back end: streams, threads, passes and compiling."""
 
 import importlib.metadata
 import os
 import subprocess
 import sys
+import threading
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from support import close, dense, normalized, same_result, small_counts, with_counts
+from support import close, dense, normalized, same_result, to_device, with_counts
 
 import sct_gpu
 from sct_gpu.backends import select_backend
@@ -130,6 +132,7 @@ def test_damaged_device_input(cupy, adata):
 
 @pytest.mark.parametrize("resident", [False, True])
 def test_callers_allocator_stream_and_device(cupy, adata, resident, monkeypatch):
+    monkeypatch.setattr("sct_gpu.backends.cuda.backend.MIN_STAGED_BYTES", 100)
     monkeypatch.setattr("sct_gpu.backends.cuda.staging.SLAB_BYTES", 1000)
     expected, own_pool, sizes = normalized(adata, split_by="sample", backend="cpu"), cupy.cuda.MemoryPool(), []
     default_pool = cupy.get_default_memory_pool()
@@ -139,7 +142,9 @@ def test_callers_allocator_stream_and_device(cupy, adata, resident, monkeypatch)
     try:
         with cupy.cuda.Device(cupy.cuda.runtime.getDeviceCount() - 1), cupy.cuda.Stream(non_blocking=True), allocator:
             counts = sparse_module(True).csr_matrix(adata.X) if resident else adata.X
-            same_result(normalized(with_counts(adata, counts), split_by="sample", chunk_size=40), expected)
+            same_result(
+                normalized(with_counts(adata, counts), split_by="sample", chunk_size=40, backend="cuda"), expected
+            )
     finally:
         default_pool.set_limit(size=0)
     assert len(sizes) > 100
@@ -148,36 +153,70 @@ def test_callers_allocator_stream_and_device(cupy, adata, resident, monkeypatch)
 def test_a_stream_chosen_with_use_stays_current(cupy, adata):
     before, own = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True).use()
     try:
-        normalized(adata, chunk_size=100)
+        normalized(adata, chunk_size=100, backend="cuda")
         assert cupy.cuda.get_current_stream() == own
     finally:
         before.use()
 
 
-def test_input_on_another_device_than_the_current_one(emulator, adata):
-    with emulator.cuda.Device(1):
-        counts = emulator.asarray(dense(adata.X))
-    model = sct_gpu.fit(counts, fit_cells=200)
-    residuals = model.residuals(counts)
-    assert residuals.device.id == 1
-    close(residuals, model.residuals(adata.X, backend="cpu"))
+def test_an_old_cupy_is_refused(emulator, adata, monkeypatch):
+    monkeypatch.setattr(emulator, "__version__", "14.0.1")
+    with pytest.raises(RuntimeError, match=r"CuPy 14\.0\.1 .* needs 14\.1"):
+        sct_gpu.fit(adata, backend="cuda")
 
 
-def test_matrix_larger_than_the_memory_budget(cupy):
-    adata, pool = small_counts(6000, 300), cupy.get_default_memory_pool()
-    pool.free_all_blocks()
-    budget = 4 << 20
-    assert 8 * adata.X.nnz > budget
-    pool.set_limit(size=pool.used_bytes() + budget)
-    try:
-        assert select_backend("cuda", None).free_bytes() <= budget
-        found = normalized(adata, backend="cuda")
-    finally:
-        pool.set_limit(size=0)
+def test_workers_outlive_a_call(cupy, adata, cpus, monkeypatch):
+    """CuPy makes a cuBLAS handle for each thread."""
+    cpus(4)
+    backend, threads = select_backend("cuda", None), set()
+    for _ in range(10):
+        together = threading.Barrier(4)
+        backend.run(lambda _, barrier=together: (threads.add(threading.current_thread()), barrier.wait(30)), 4)
+    assert all(thread.is_alive() for thread in threads)
+    assert 4 <= len(threads) <= 16
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_default_call_reads_the_counts_four_times(cupy, adata, resident, monkeypatch):
+    reads, launch = Counter(), importlib.import_module("sct_gpu.backends.cuda.launchers")._per_block
+
+    lock = threading.Lock()
+
+    def counted(file, name, n_blocks, *arguments):
+        if isinstance(arguments[0], cupy.ndarray):  # the counts' values
+            with lock:
+                reads[name] += len(arguments[0])
+        launch(file, name, n_blocks, *arguments)
+
+    monkeypatch.setattr("sct_gpu.backends.cuda.launchers._per_block", counted)
+    normalized(with_counts(adata, to_device(adata.X)) if resident else adata, backend="cuda")
+    del reads["add_depth_moments"]  # of the drawn cells, which here are all
+    assert reads == dict.fromkeys(
+        ["add_histogram", "add_residual_sums", "dense_residuals", "corrected_counts"], adata.X.nnz
+    )
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_outputs_with_64_bit_indices(cupy, adata, resident, monkeypatch):
     expected = normalized(adata, backend="cpu")
-    assert found.var["highly_variable"].equals(expected.var["highly_variable"])
-    close(found.obsm["X_sct"], expected.obsm["X_sct"])
-    assert (found.X.expm1().rint() != expected.X.expm1().rint()).nnz < 1e-5 * adata.X.nnz
+    monkeypatch.setattr("sct_gpu.io.sinks.MOST_INT32", 1000)
+    counts = with_counts(adata, to_device(adata.X)) if resident else adata
+    same_result(normalized(counts, backend="cuda", chunk_size=70), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"flavor": "v1"},
+        {"split_by": "sample"},
+        {"target_depth": 5000},
+        {"vars_to_regress": "score", "regress_with": "negbinom"},
+    ],
+    ids=str,
+)
+def test_corrected_counts_on_the_device_with_options(cupy, adata, options):
+    found = normalized(with_counts(adata, to_device(adata.X)), chunk_size=70, **options)
+    close(found.X, normalized(adata, backend="cpu", **options).X, 1e-6)
 
 
 def test_counts_are_simulated_on_the_device(cupy):

@@ -67,6 +67,35 @@ def test_cupy_blocks_stay_on_the_device(adata, cupy):
             close(np.concatenate([dense(part) for part in parts]), wanted)
 
 
+def dense_blocks(matrix):
+    blocks = dask.compute(*matrix.to_delayed().ravel()) if isinstance(matrix, da.Array) else [matrix]
+    return np.concatenate([dense(block) for block in blocks])
+
+
+def test_raw_with_more_genes(adata, backend):
+    check_raw_with_more_genes(adata, blocks_of(adata), backend)
+
+
+def test_raw_with_more_genes_on_the_device(adata, cupy):
+    check_raw_with_more_genes(adata, to_device(adata.X), "cuda")
+    check_raw_with_more_genes(adata, blocks_of(adata, to_device), "cuda")
+
+
+def check_raw_with_more_genes(adata, stored, backend):
+    results = []
+    for counts in (adata.X, stored):
+        subset = adata[:, np.arange(199, 20, -2)].copy()
+        subset.raw = with_counts(adata, counts)
+        with dask.config.set(scheduler="synchronous"):
+            sct_gpu.pp.sctransform(subset, layer="raw", n_top_genes=30, backend=backend, **OPTIONS)
+            sct_gpu.pp.qc_metrics(subset, layer="raw", backend=backend)
+            sct_gpu.pp.pca(subset, n_comps=2, backend=backend)
+            matrices = subset.layers["sct"], subset.obsm["X_sct"], subset.obsm["X_pca"]
+            results.append([*map(dense_blocks, matrices), subset.obs["total_counts"]])
+    for expected, found, tolerance in zip(*results, (1e-6, 1e-5, 1e-3, 0), strict=True):
+        close(found, expected, tolerance)
+
+
 def test_bad_values_are_refused_at_once(adata):
     adata.X.data[adata.X.indptr[217]] = -1
     with pytest.raises(ValueError, match="at cell 217,"):

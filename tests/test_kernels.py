@@ -87,7 +87,7 @@ def test_scan_totals_and_row_sums(kernels):
     close(kernels.row_sums(counts, kernels.upload(weights)), np.column_stack([y @ weights, (y > 0) @ weights]), 1e-12)
 
 
-@pytest.mark.parametrize("place", [0, 31, 32, 149])
+@pytest.mark.parametrize("place", [0, 31, 32, 128, 149])
 def test_scan_finds_each_flaw_anywhere_in_a_row(kernels, place):
     for field, value, flaw in [
         (0, -1, Flaw.BAD_VALUE),
@@ -101,21 +101,35 @@ def test_scan_finds_each_flaw_anywhere_in_a_row(kernels, place):
         counts = rows_of(np.ones((3, 150)))
         counts[field][150 + place] = value
         assert flaw in kernels.scan(uploaded(kernels, counts))[1]
+        table, sample = kernels.xp.zeros((1, 8, 150), np.int32), kernels.upload(np.array([0, -(place % 2), 0], "i4"))
+        _, flaws, keys = kernels.scan_into_histogram(uploaded(kernels, counts), sample, table)
+        assert flaw in flaws
+        assert not len(keys)
+        close(table, np.zeros(table.shape), 0)
 
 
-def test_sort_rows(kernels):
+@pytest.mark.parametrize("n_genes", [130, 150_000])
+def test_sort_rows(kernels, n_genes):
     rng = np.random.default_rng(0)
-    messy = sp.csr_matrix((rng.integers(1, 9, 300), rng.integers(0, 130, 300), [0, 0, 1, 200, 200, 300, 300]), (6, 130))
+    genes = rng.choice(np.linspace(0, n_genes - 1, 130).astype(int), 300)
+    messy = sp.csr_matrix((rng.integers(1, 9, 300), genes, [0, 0, 1, 200, 200, 300, 300]), (6, n_genes))
     found = to_scipy(kernels, kernels.sort_rows(uploaded(kernels, rows_of(messy))))
     assert found.has_canonical_format
     close(found, messy.toarray(), 0)
 
 
-@pytest.mark.parametrize("width", [8, 32])
-def test_histogram(kernels, width):
+@pytest.mark.parametrize("scanning", [False, True])
+@pytest.mark.parametrize("width", [2, 8, 32])
+def test_histogram(kernels, width, scanning):
     case = Case()
     table = kernels.xp.zeros((2, width, 150), np.int32)
-    keys = kernels.add_histogram(uploaded(kernels, rows_of(case.y)), kernels.upload(case.cells.sample), table)
+    arguments = uploaded(kernels, rows_of(case.y)), kernels.upload(case.cells.sample), table
+    if scanning:
+        totals, flaws, keys = kernels.scan_into_histogram(*arguments)
+        assert not flaws
+        close(totals, case.y.sum(axis=1), 0)
+    else:
+        keys = kernels.add_histogram(*arguments)
     expected = [[(case.y[case.cells.sample == s] == v).sum(axis=0) * (v > 0) for v in range(width)] for s in (0, 1)]
     close(table, expected, 0)
     cell, gene = np.nonzero(case.y >= width)
@@ -276,6 +290,10 @@ def check_corrected(kernels, case):
     exact = plain.corrected(case.y, case.mu, case.mu0, case.a) * (case.cells.sample >= 0)[:, None]
     plain.assert_rounds_to(counts.toarray(), exact)
     close(logs, np.log1p(counts.toarray()), 1e-6)
+    if kernels.name == "cuda":
+        sums = ResidualSums(*(kernels.xp.zeros((*means.shape, 2)) for _ in range(3)))
+        lengths = kernels.add_residual_sums(*parts[:3], kernels.upload(np.ones(2, "f4")), 1.0, sums, parts[3])
+        close(lengths, np.diff(counts.indptr), 0)
     return counts.toarray()
 
 

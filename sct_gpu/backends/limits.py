@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 from threadpoolctl import ThreadpoolController
@@ -15,6 +15,9 @@ MAX_THREADS = 32  # each takes memory, and more would mostly wait for the GIL
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+_blas_lock = threading.RLock()
+_replaced_settings: list[int] = []
 
 
 @functools.cache
@@ -25,44 +28,32 @@ def _blas_libraries() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _BlasThreads:
-    """BLAS has one setting for the whole process, and our calls may overlap. The last to end restores the user's."""
+def _current_blas_threads() -> int:
+    return min((library.num_threads for library in _blas_libraries().lib_controllers), default=MAX_THREADS)
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._requests: list[int] = []
-        self._users_setting: list[tuple[Any, int]] = []
 
-    def _read_users_setting(self) -> list[tuple[Any, int]]:
-        if not self._requests:
-            self._users_setting = [(library, library.num_threads) for library in _blas_libraries().lib_controllers]
-        return self._users_setting
+def users_blas_threads() -> int:
+    """What threadpoolctl or the environment allows, whatever `blas_threads` has set for now."""
+    return max([_current_blas_threads(), *_replaced_settings])
 
-    def _apply(self) -> None:
-        for library, n_threads in self._users_setting:
-            library.set_num_threads(min([n_threads, *self._requests[-1:]]))
 
-    def allowed(self) -> int:
-        """What threadpoolctl or the environment leaves the user's BLAS."""
-        with self._lock:
-            return min((n_threads for _, n_threads in self._read_users_setting()), default=MAX_THREADS)
+@contextmanager
+def blas_threads(n_threads: int) -> Iterator[None]:
+    """BLAS gets this many threads, or the user's limit if that is lower.
 
-    @contextmanager
-    def at_most(self, n_threads: int) -> Iterator[None]:
-        with self._lock:
-            self._read_users_setting()
-            self._requests.append(n_threads)
-            self._apply()
-        try:
+    The setting is the whole process's, so only one thread at a time changes it. Two could each restore the other's.
+    """
+    n_threads, current = min(n_threads, users_blas_threads()), _current_blas_threads()
+    if n_threads == current or not _blas_lock.acquire(blocking=False):
+        yield
+        return
+    _replaced_settings.append(current)
+    try:
+        with _blas_libraries().limit(limits=n_threads):
             yield
-        finally:
-            with self._lock:
-                del self._requests[len(self._requests) - 1 - self._requests[::-1].index(n_threads)]
-                self._apply()
-
-
-_blas = _BlasThreads()
-blas_threads = _blas.at_most
+    finally:
+        _replaced_settings.pop()
+        _blas_lock.release()
 
 
 def count_threads(n_jobs: int | None) -> int:
@@ -79,7 +70,7 @@ def count_threads(n_jobs: int | None) -> int:
     outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:
         allowed = min(allowed, int(outermost))
-    allowed = min(allowed, _blas.allowed())
+    allowed = min(allowed, users_blas_threads())
     return allowed if n_jobs is None else max(1, allowed + 1 + n_jobs)
 
 

@@ -87,7 +87,7 @@ def _checked_plot(path: Path, force: bool) -> Path:
 @click.option("--model", type=PATH, help="Apply a saved model, or that of a normalized .h5ad.")
 @click.option("--seed", default=SEURAT_SEED, help="Of the draw.")
 @click.option("--backend", type=_choice(BackendName), default="auto")
-@click.option("--n-jobs", type=int, help="Threads; by default all CPUs.")
+@click.option("--n-jobs", type=int, help="Threads; by default as many as the process may use.")
 @click.option("--chunk-size", type=int, help="Cells per chunk.")
 @click.option("--progress/--no-progress", default=None, help="By default, on a terminal.")
 def normalize(

@@ -16,6 +16,7 @@ class DenseOutput:
     prepare: Callable[[Backend], Callable[[Chunk, Array], None]]
     """Moves what is needed to the back end, and returns the function that fills a chunk's rows."""
     width: int  # of float32 columns
+    uses_blas: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
 from sct_gpu.backends import select_backend
-from sct_gpu.backends.limits import free_host_bytes
+from sct_gpu.backends.limits import blas_threads, free_host_bytes
 from sct_gpu.backends.protocol import Backend, Host, Workload
 from sct_gpu.engine.chunks import Chunk, Chunks, Tally, load_chunk
 from sct_gpu.engine.outputs import DenseOutput, Output, SizedOutput, SparseOutput, measure_rows, with_row_lengths
@@ -182,6 +182,11 @@ class LocalStream:
 
     def write(self, label: str, outputs: Sequence[Output], sinks: Sequence[Sink]) -> None:
         """Compute all outputs in one pass. Each goes to a sink of its kind."""
+        uses_blas = any(isinstance(output, DenseOutput) and output.uses_blas for output in outputs)
+        with blas_threads(1) if uses_blas else nullcontext():  # the workers have all the threads
+            self._write(label, outputs, sinks)
+
+    def _write(self, label: str, outputs: Sequence[Output], sinks: Sequence[Sink]) -> None:
         n = len(self._pieces)
         with self.backend.active():
             steps = [output.prepare(self.backend) for output in outputs]

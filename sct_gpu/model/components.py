@@ -66,7 +66,7 @@ class Components:
         return lambda block, filled: block @ loadings - backend.upload(filled.astype(np.float32))[:, None] * shift
 
     def scores_of(self, residuals: DenseOutput, filled: Host) -> DenseOutput:
-        return DenseOutput(partial(_prepare_scores, self, residuals, filled), len(self.variance))
+        return DenseOutput(partial(_prepare_scores, self, residuals, filled), len(self.variance), uses_blas=True)
 
 
 def _prepare_scores(

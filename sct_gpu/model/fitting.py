@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from sct_gpu.backends.limits import blas_threads
 from sct_gpu.backends.protocol import Genes, Host, ResidualSums
 from sct_gpu.backends.threads import map_parts
 from sct_gpu.engine.histogram import Summary, summarize
@@ -144,12 +145,14 @@ def fit_stream(
     unit_depth, clip = (float(medians.min()), float(options.clip or math.sqrt(sizes.sum() / CELLS_PER_SQUARED_CLIP)))
     parameters = tables["intercept"], tables["slope"], tables["theta"]
     genes = gene_parameters(*parameters, floor, unit_depth, options.residual_type == "deviance")
-    grams = [gram_matrix(design[rows]) for rows in population.members]
+    with blas_threads(stream.backend.n_threads):
+        grams = [gram_matrix(design[rows]) for rows in population.members]
     usable = usable_terms(covariates, grams, samples)
     mean_effects = np.empty((len(samples), 0, n_genes), np.float32)
     if options.regress_with == "negbinom":
         cells = population.cells(unit_depth)
-        mean_effects, converged = negbinom.fit_coefficients(stream, cells, genes, usable, tables["eligible"])
+        with blas_threads(stream.backend.n_threads):
+            mean_effects, converged = negbinom.fit_coefficients(stream, cells, genes, usable, tables["eligible"])
         tables["converged"] &= converged
     if n_stuck := np.count_nonzero(~tables["converged"].all(axis=0)):
         warn(f"The estimates of {n_stuck:,} genes did not converge. The model's column 'converged' marks them.")
@@ -162,7 +165,7 @@ def fit_stream(
     scores = tables["residual_variance"]
     if options.batch_key is not None:
         scores = _batch_variances(residuals, population, batch)
-    with stage("gene selection"):
+    with stage("gene selection"), blas_threads(stream.backend.n_threads):
         calibration, effects = _calibrate(sums, grams, usable, options)
         rank, n_votes = rank_genes(scores, np.broadcast_to(allowed, scores.shape), options.n_top_genes)
 

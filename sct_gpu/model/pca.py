@@ -36,8 +36,7 @@ def streamed_pca(
         with stage("eigenvectors"), blas_threads(n_threads):
             ordered = Components.of_products(totals, gram, int(filled.sum()), n_comps, stream.backend)
         components = ordered.take(np.argsort(order))
-    with blas_threads(1):
-        return components, stream.collect("scores", [components.scores_of(residuals, filled)])[0]
+    return components, stream.collect("scores", [components.scores_of(residuals, filled)])[0]
 
 
 def _finite(values: Host) -> Host:

@@ -88,7 +88,8 @@ def residual_output(match: GeneMatch, population: Population, columns: Host) -> 
     fitted = match.fitted
     mean_effects = fitted.mean_effects.take(match.model_gene[columns], axis=2) if fitted.mean_effects.size else None
     cells = population.cells(fitted.target_depth)
-    return DenseOutput(partial(prepare_residuals, cells, residual_columns(match, columns), mean_effects), len(columns))
+    prepare = partial(prepare_residuals, cells, residual_columns(match, columns), mean_effects)
+    return DenseOutput(prepare, len(columns), uses_blas=mean_effects is not None)
 
 
 def _prepare_corrected(cells: Cells, genes: Genes, abundant: Csr, logged: bool, backend: Backend) -> Callable[..., Csr]:

@@ -103,7 +103,7 @@ def sctransform(
     backend
         "cuda", "cpu", or "auto", which takes a GPU if there is one.
     n_jobs
-        Threads; by default one per CPU that the process may use.
+        Threads; by default one per CPU that the process may use, within `OMP_NUM_THREADS` and threadpoolctl's limit.
     chunk_size
         Cells per chunk; by default sized for the CPU's cache, or from the GPU's free memory.
     progress

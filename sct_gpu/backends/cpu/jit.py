@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import event
+from numba.core.compiler import Compiler
 
 from sct_gpu.messages import log
 
@@ -22,8 +22,30 @@ def _compiler(**options: Any) -> Callable[[F], F]:
     return cast("Callable[[F], F]", numba.njit(error_model="numpy", _nrt=False, **options))  # type: ignore[call-overload]
 
 
-kernel = _compiler(cache=True, nogil=True, fastmath=False)
-"""Called from Python. Strict arithmetic, so that two kernels get the same bits from one formula."""
+@functools.cache
+def _say_once(message: str) -> None:
+    log.warning(message)
+
+
+class _Announcing(Compiler):
+    """Numba makes a compiler only when its cache has no entry. Unlike a listener, this sees only our kernels."""
+
+    def define_pipelines(self) -> Any:
+        _say_once("sct_gpu is compiling its CPU kernels. This takes some seconds, once: they are cached on disk.")
+        return super().define_pipelines()
+
+
+def kernel(function: F) -> F:
+    """Called from Python. Strict arithmetic, so that two kernels get the same bits from one formula."""
+    try:
+        return _compiler(cache=True, pipeline_class=_Announcing, nogil=True, fastmath=False)(function)
+    except RuntimeError:  # Numba found no folder to write to
+        _say_once(
+            "sct_gpu can write neither beside its code nor to your home folder, so each run compiles its CPU kernels, "
+            "which takes some seconds. To keep them, set NUMBA_CACHE_DIR to a folder."
+        )
+        return _compiler(nogil=True, fastmath=False)(function)
+
 
 # Python never calls helpers, and leaving out their wrappers shortens the first compilation.
 helper = _compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath=False)
@@ -35,22 +57,3 @@ def frozen(array: Any) -> Any:
     view = np.asarray(array).view()
     view.setflags(write=False)
     return view
-
-
-@functools.cache
-def _announce() -> None:
-    log.warning("sct_gpu is compiling its CPU kernels. This takes some seconds, once: they are cached on disk.")
-
-
-class _Announcer(event.Listener):
-    """Numba sends this event only when its cache has no entry."""
-
-    def on_start(self, started: Any) -> None:
-        if started.data["dispatcher"].py_func.__module__.startswith("sct_gpu."):
-            _announce()
-
-    def on_end(self, _ended: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _Announcer())

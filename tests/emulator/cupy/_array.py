@@ -85,6 +85,11 @@ class ndarray:
     def T(self):
         return ndarray(self.values.T, self.memory)
 
+    def __getitem__(self, key):
+        if isinstance(key, slice):  # a view, for which the device does nothing
+            return ndarray(self.values[key], self.memory)
+        return on_device_only(np.ndarray.__getitem__)(self, key)
+
     def _check_copy(self, host):
         assert type(host) is np.ndarray
         assert (host.dtype, host.shape) == (self.dtype, self.shape), "a copy between unlike arrays"
@@ -133,7 +138,6 @@ _READERS = [
     "view",
     "any",
     "all",
-    "__getitem__",
     "__neg__",
     "__invert__",
 ]

@@ -11,6 +11,8 @@ class spmatrix:
     def __init__(self, given, shape=None, dtype=None):
         if isinstance(given, np.ndarray):
             raise ValueError("Unsupported initializer format")
+        if isinstance(given, spmatrix):
+            given, shape = (given.data, given.indices, given.indptr), given.shape
         if not (isinstance(given, tuple) and len(given) == 3):
             host = self._host_type(given, dtype=dtype)
             given, shape = tuple(map(cupy.asarray, (host.data, host.indices, host.indptr))), host.shape
