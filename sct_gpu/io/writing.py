@@ -5,6 +5,7 @@ import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import anndata
 import h5py
 import numpy as np
 from anndata.io import read_elem, write_elem
+from packaging.version import Version
 
 from sct_gpu.backends.threads import map_ordered
 from sct_gpu.io.atomic import staged
@@ -120,7 +122,10 @@ def _write(group: Any, key: str, value: Any, settings: Settings) -> None:
 
 def write_rest(root: Any, data: Dataset, settings: Settings) -> None:
     """Everything that the store does not hold yet."""
-    with anndata.settings.override(allow_write_nullable_strings=True), warnings.catch_warnings():
+    overrides: dict[str, Any] = {"allow_write_nullable_strings": True}
+    if Version(version("anndata")) < Version("0.13"):  # early ones encode text by this setting, not by the store
+        overrides["zarr_write_format"] = 3
+    with anndata.settings.override(**overrides), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "zarr v3 autosharding")  # anndata 0.12 announces a default that suits us
         for key in ("obs", "var", "uns", "X"):
             _write(root, key, getattr(data, key), settings)
