@@ -112,6 +112,7 @@ def _with_a_model(normalized: Callable[[], AnnData], run: dict[str, str]) -> Ite
     for name in ("residuals", "corrected_counts"):
         method = partial(getattr(SCTModel, name), **run)
         yield Call(f"SCTModel.{name}", normalized, lambda adata, f=method: f(SCTModel.from_anndata(adata), adata))
+    yield Call("get.residuals_adata", normalized, partial(get.residuals_adata, **run), reads_counts=False)
     yield Call("get.residuals_df, 10 genes", normalized, partial(get.residuals_df, genes=range(10), **run))
     yield Call("get.residuals_df, stored", normalized, partial(get.residuals_df, **run), reads_counts=False)
     yield Call(f"tl.simulate, {MOST_SIMULATED_CELLS:,} cells or all", normalized, simulate, reads_counts=False)

@@ -1,5 +1,6 @@
 """Labelled values from a normalized AnnData."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -7,15 +8,34 @@ import pandas as pd
 from anndata import AnnData
 
 from sct_gpu.backends import BackendName
-from sct_gpu.backends.arrays import array_module, on_device
+from sct_gpu.backends.protocol import Host
 from sct_gpu.io.devices import device_of
-from sct_gpu.io.loading import dense_on_host
-from sct_gpu.io.record import RESIDUALS, require_record
-from sct_gpu.model.fitted import Fitted
+from sct_gpu.io.loading import dense_on_host, take_columns
+from sct_gpu.io.record import RESIDUALS, own_cell_keys, table_of
+from sct_gpu.messages import some_of
 from sct_gpu.model.matching import model_positions
-from sct_gpu.model.sct_model import SCTModel
+from sct_gpu.model.normalization import Normalization, require_normalization
+from sct_gpu.model.stored_residuals import FLAGS, chosen_genes, computed, stored_columns, stored_matrix
+from sct_gpu.model.transform import residual_output
+from sct_gpu.settings import Settings
 
-__all__ = ["residuals_df"]
+__all__ = ["residuals_adata", "residuals_df"]
+
+
+def _residuals(normalization: Normalization, genes: Host, settings: Settings) -> Host:
+    """Of genes of the model, in a new array on the host."""
+    columns = stored_columns(normalization, genes)
+    stored, parts = columns >= 0, []
+    if stored.any():
+        parts.append(dense_on_host(take_columns(stored_matrix(normalization), columns[stored])))
+    if not stored.all():
+        (stream, match, population), wanted = computed(normalization, genes[~stored], settings, int((~stored).sum()))
+        parts.append(dense_on_host(stream.collect("residuals", [residual_output(match, population, wanted)])[0]))
+    if len(parts) == 1:
+        return parts[0].astype(np.float32, copy=False)
+    values = np.empty((len(parts[0]), len(genes)), np.float32)
+    values[:, stored], values[:, ~stored] = parts
+    return values
 
 
 def residuals_df(
@@ -26,26 +46,45 @@ def residuals_df(
     Parameters
     ----------
     genes
-        Names, or positions among the genes that the model was fitted on. By default the variable genes.
-        Those that `obsm["X_sct"]` lacks are computed from the counts and the stored model.
+        Names, or positions among the genes that the model was fitted on. By default the genes that are flagged in
+        `var["highly_variable"]`; while those flags are as we set them, all the columns of `obsm["X_sct"]`.
+        Genes that `obsm["X_sct"]` lacks are computed from the counts and the stored model.
     """
-    record = require_record(adata)
-    fitted, stored = Fitted.from_record(record), record["storage"]["columns"]
-    wanted = stored if genes is None else model_positions(fitted, genes)
-    columns = pd.Index(stored).get_indexer(pd.Index(wanted))
-    known = (columns >= 0) & (RESIDUALS in adata.obsm)
-    parts = []
-    if known.any():
-        with device_of(adata):
-            residuals: Any = adata.obsm[RESIDUALS]
-            xp = array_module(on_device(residuals))
-            parts.append(dense_on_host(xp.take(residuals, xp.asarray(columns[known]), axis=1)))
-    if not known.all():
-        computed = SCTModel(fitted).residuals(adata, genes=wanted[~known], backend=backend, n_jobs=n_jobs)
-        parts.append(dense_on_host(computed))
-    values = parts[0]
-    if len(parts) == 2:
-        values = np.empty((adata.n_obs, len(wanted)), np.float32)
-        values[:, known], values[:, ~known] = parts
-    names = pd.Index(list(record["genes"])) if genes is None else fitted.names[wanted]
-    return pd.DataFrame(values.astype(np.float32, copy=False), adata.obs_names, names, copy=False)
+    normalization = require_normalization(adata)
+    fitted, stored = normalization.named_as_now, normalization.stored_genes
+    if genes is not None:
+        wanted = model_positions(fitted, genes)
+    else:
+        wanted = chosen_genes(normalization, FLAGS)
+        if stored is not None and RESIDUALS in adata.obsm:
+            still_in_var = stored[~normalization.match.missing[stored]]
+            wanted = stored if set(wanted) == set(still_in_var) else wanted
+    values = _residuals(normalization, wanted, Settings(backend, n_jobs))
+    return pd.DataFrame(values, adata.obs_names, fitted.names[wanted], copy=False)
+
+
+def residuals_adata(
+    adata: AnnData, genes: Any = None, *, backend: BackendName = "auto", n_jobs: int | None = None
+) -> AnnData:
+    """The residuals as the `X` of a new AnnData in host memory, for scanpy's plots.
+
+    It has copies of `obs`, of these genes' rows of `var`, of `obsm` but for the residuals, and of the colours in `uns`.
+
+    Parameters
+    ----------
+    genes
+        Names, or positions among the genes that the model was fitted on. By default the genes that are flagged in
+        `var["highly_variable"]`.
+    """
+    normalization = require_normalization(adata)
+    fitted = normalization.named_as_now
+    wanted = chosen_genes(normalization, FLAGS) if genes is None else model_positions(fitted, genes)
+    rows = normalization.match.columns_of(wanted)
+    if (rows < 0).any():
+        raise ValueError(f"var no longer has {some_of(fitted.names[wanted[rows < 0]])}. residuals_df needs no var.")
+    obs, var = table_of(adata.obs), table_of(adata.var).iloc[rows].copy()
+    with device_of(adata):
+        obsm = {key: adata.obsm[key].copy() for key in adata.obsm if key != RESIDUALS}
+    colours = {key: deepcopy(value) for key, value in adata.uns.items() if key.endswith("_colors")}
+    values = _residuals(normalization, wanted, Settings(backend, n_jobs))
+    return AnnData(values, obs.drop(columns=own_cell_keys(obs)), var, colours, obsm=obsm)

@@ -1,9 +1,9 @@
 """How a call runs, as opposed to what it computes."""
 
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
@@ -30,6 +30,7 @@ class Settings:
     progress: bool | None = None
     round_counts: bool = False
     fractions: Literal["refuse", "allow"] = "refuse"
+    check_values: bool = True  # off for a matrix that is only compared
     scratch: Path | None = None  # for unpacked input; by default the system's temporary folder
 
     def __post_init__(self) -> None:
@@ -38,3 +39,10 @@ class Settings:
             raise ValueError(f"n_jobs must be a number of threads, or -1 for all, not {self.n_jobs!r}.")
         if self.chunk_size is not None:
             check_count("chunk_size", self.chunk_size)
+
+    @property
+    def takes_fractions(self) -> bool:
+        return self.round_counts or self.fractions == "allow"
+
+    def unchecked(self) -> Self:
+        return replace(self, round_counts=False, check_values=False)

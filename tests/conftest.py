@@ -39,25 +39,31 @@ def need():
     return unavailable
 
 
-def _enable_cuda(monkeypatch):
-    if not HAS_GPU:
-        if shutil.which("c++") is None or os.name != "posix":
-            unavailable("a GPU, or a C++ compiler for the emulator")
-        monkeypatch.setenv("EMULATED_GPUS", "2")
-    monkeypatch.setattr("sct_gpu.backends.cuda.backend.MIN_ENTRIES_PER_WORKER", 1)  # or tests would get only one
+@pytest.fixture
+def enable_cuda(monkeypatch):
+    """A function that returns CuPy, with a GPU or the emulator behind it."""
+
+    def enable():
+        if not HAS_GPU:
+            if shutil.which("c++") is None or os.name != "posix":
+                unavailable("a GPU, or a C++ compiler for the emulator")
+            monkeypatch.setenv("EMULATED_GPUS", "2")
+        monkeypatch.setattr("sct_gpu.backends.cuda.backend.MIN_ENTRIES_PER_WORKER", 1)  # or tests would get only one
+        return importlib.import_module("cupy")
+
+    return enable
 
 
 @pytest.fixture(params=["cpu", CUDA])
-def backend(request, monkeypatch):
+def backend(request, enable_cuda):
     if request.param == "cuda":
-        _enable_cuda(monkeypatch)
+        enable_cuda()
     return request.param
 
 
 @pytest.fixture(params=[CUDA])
-def cupy(monkeypatch):
-    _enable_cuda(monkeypatch)
-    return importlib.import_module("cupy")
+def cupy(enable_cuda):
+    return enable_cuda()
 
 
 @pytest.fixture
@@ -80,11 +86,10 @@ def real_pool(cupy):
 
 
 @pytest.fixture
-def emulator(monkeypatch):
+def emulator(enable_cuda):
     if HAS_GPU:
         pytest.skip("tests the emulator, which a real GPU replaces")
-    _enable_cuda(monkeypatch)
-    return importlib.import_module("cupy")
+    return enable_cuda()
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from sklearn.decomposition import PCA
 
 import sct_gpu
 from sct_gpu.backends.arrays import sparse_module
@@ -59,6 +60,16 @@ def close(found, expected, tolerance=1e-5):
     found, expected = dense(found), dense(expected)
     assert found.shape == expected.shape
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def assert_is_pca_of(adata, residuals, n_comps):
+    """Returns the loadings."""
+    expected = PCA(n_comps, svd_solver="full").fit(residuals := dense(residuals).astype(float))
+    np.testing.assert_allclose(adata.uns["pca"]["variance"], expected.explained_variance_, rtol=1e-4)
+    np.testing.assert_allclose(adata.uns["pca"]["variance_ratio"], expected.explained_variance_ratio_, rtol=1e-4)
+    assert adata.obsm["X_pca"].dtype == np.float32
+    close(dense(adata.obsm["X_pca"])[:, :2], expected.transform(residuals)[:, :2], 1e-3)
+    return expected.components_.T
 
 
 def corrected_of(adata):

@@ -23,7 +23,7 @@ def test_keys(adata, backend):
     close(adata.obsm["X_sct"], model.residuals(raw))
     close(adata.obs["sct_depth"], dense(raw).sum(axis=1), 0)
     assert adata.uns["log1p"] == {"base": None}
-    assert (adata.uns["sct"]["backend"], adata.uns["sct"]["format_version"]) == (backend, 1)
+    assert (adata.uns["sct"]["backend"], adata.uns["sct"]["format_version"]) == (backend, 2)
     assert list(adata.uns["sct"]["genes"]) == list(adata.var_names[adata.var["highly_variable"]])
     assert sorted(adata.var["highly_variable_rank"].dropna()) == list(range(60))
     for name in ("theta", "intercept", "slope", "gmean"):
@@ -97,7 +97,7 @@ def test_second_call_after_the_user_changed_x(adata):
     same_result(normalized(once), expected)
     close(normalized(once, layer="counts").X, scaled, 0)
     once.X = 2 * adata.X
-    with pytest.raises(ValueError, match="already holds something else"):
+    with pytest.raises(ValueError, match="If X holds new counts"):
         normalized(once)
 
 

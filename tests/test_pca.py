@@ -2,21 +2,11 @@
 
 import numpy as np
 import pytest
-from sklearn.decomposition import PCA
-from support import close, dense, normalized, small_counts
+from support import assert_is_pca_of, close, normalized, small_counts
 
 import sct_gpu
 from sct_gpu.backends.cpu.eigen import top_eigenpairs
 from sct_gpu.model import covariance
-
-
-def assert_is_pca_of(adata, residuals, n_comps):
-    expected = PCA(n_comps, svd_solver="full").fit(residuals := dense(residuals).astype(float))
-    np.testing.assert_allclose(adata.uns["pca"]["variance"], expected.explained_variance_, rtol=1e-4)
-    np.testing.assert_allclose(adata.uns["pca"]["variance_ratio"], expected.explained_variance_ratio_, rtol=1e-4)
-    assert adata.obsm["X_pca"].dtype == np.float32
-    close(dense(adata.obsm["X_pca"])[:, :2], expected.transform(residuals)[:, :2], 1e-3)
-    return expected.components_.T
 
 
 @pytest.mark.parametrize(
@@ -50,9 +40,10 @@ def test_after_subsetting(adata, backend):
     for genes in (slice(None, None, -1), variable, variable[5:]):
         subset = result[::2, genes]
         sct_gpu.pp.pca(subset, n_comps=5, backend=backend)
-        loadings = np.zeros((200, 5))
-        loadings[variable] = assert_is_pca_of(subset, result.obsm["X_sct"][::2], 5)
-        close(subset.varm["PCs"][:, :2], loadings[genes, :2], 1e-4)
+        flagged = subset.var["highly_variable"].to_numpy()
+        residuals = sct_gpu.get.residuals_df(result)[subset.var_names[flagged]].to_numpy()[::2]
+        close(subset.varm["PCs"][flagged, :2], assert_is_pca_of(subset, residuals, 5)[:, :2], 1e-4)
+        assert not subset.varm["PCs"][~flagged].any()
 
 
 def test_after_renaming_genes(adata):
@@ -77,8 +68,8 @@ def test_fewer_components_than_asked_for(adata):
 def test_refusals(adata):
     with pytest.raises(ValueError, match=r"Run sct_gpu\.pp\.sctransform first"):
         sct_gpu.pp.pca(adata)
-    with pytest.raises(ValueError, match="were dropped"):
-        sct_gpu.pp.pca(normalized(adata, store_residuals=False)[:, :50])
+    with pytest.raises(ValueError, match="No gene is marked"):
+        sct_gpu.pp.pca(normalized(adata), mask_var=np.zeros(200, bool))
     with pytest.raises(ValueError, match="n_comps"):
         sct_gpu.pp.pca(normalized(adata), n_comps=0)
 

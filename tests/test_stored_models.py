@@ -10,6 +10,8 @@ from support import close, dense, normalized, same_result, small_counts
 
 import sct_gpu
 from sct_gpu import SCTModel
+from sct_gpu.model.sct_model import fitted_of
+from sct_gpu.synthetic import synthetic_counts
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FITS = [
@@ -34,15 +36,50 @@ def test_model_survives_storage_and_gives_the_same_residuals(adata, backend, opt
         same_result(sct_gpu.pp.sctransform(some, model=model, copy=True, backend=backend), result[5::7])
 
 
-def test_format_version_1():
-    stored = ad.read_h5ad(FIXTURES / "format_1.h5ad")
-    for model in (SCTModel.load(FIXTURES / "format_1.h5"), SCTModel.from_anndata(stored)):
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_of_each_format_version(version, tmp_path):
+    path = FIXTURES / f"format_{version}.h5ad"
+    stored, saved = ad.read_h5ad(path), SCTModel.load(path.with_suffix(".h5"))
+    assert stored.uns["sct"]["format_version"] == version
+    saved.save(tmp_path / "again.h5")
+    for model in (saved, SCTModel.load(tmp_path / "again.h5"), SCTModel.load(path), SCTModel.from_anndata(stored)):
         assert model.samples == ["a", "b"]
         close(model.residuals(stored), stored.obsm["X_sct"])
         close(np.log1p(dense(model.corrected_counts(stored))), stored.X, 1e-6)
         np.testing.assert_array_equal(model.sample_genes("b")["theta"], stored.varm["sct_theta"][:, 1])
     close(sct_gpu.pp.pca(stored, n_comps=3, copy=True).obsm["X_pca"], stored.obsm["X_pca"], 1e-3)
     close(normalized(stored, corrected=None).X, stored.layers["counts"], 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*names are not unique")
+def test_edited_objects_of_format_version_1():
+    stored = ad.read_h5ad(FIXTURES / "format_1.h5ad")
+    everything = sct_gpu.get.residuals_df(stored, stored.var_names).to_numpy()
+    renamed = stored[::2, :5:-1].copy()
+    renamed.var_names = "new_" + renamed.var_names
+    close(sct_gpu.get.residuals_df(renamed, renamed.var_names), everything[::2, :5:-1])
+    repeated = stored.copy()
+    repeated.uns["sct"]["model"]["gene_names"][:4] = "twin"
+    repeated.var_names = repeated.uns["sct"]["model"]["gene_names"]
+    close(sct_gpu.get.residuals_df(repeated[:, :0:-1], [1, 2, 3]), everything[:, 1:4])
+    with pytest.raises(ValueError, match="with this release"):
+        sct_gpu.pp.pca(stored, reference=stored)
+    close(
+        sct_gpu.pp.pca(stored, reference=sct_gpu.pp.pca(stored, n_comps=3, copy=True), copy=True).obsm["X_pca"],
+        stored.obsm["X_pca"],
+        1e-3,
+    )
+
+
+def test_tables_of_many_samples_are_stored_small_and_whole(tmp_path):
+    adata = synthetic_counts(600, 8000, depth=500)
+    adata.obs["sample"] = np.arange(600) % 6
+    model = sct_gpu.fit(adata, split_by="sample", fit_genes=200, scale=True)
+    model.save(tmp_path / "model.h5")
+    tables, loaded = fitted_of(model).tables, fitted_of(SCTModel.load(tmp_path / "model.h5")).tables
+    np.testing.assert_equal(dict(loaded), tables)
+    assert all(loaded[name].dtype == table.dtype for name, table in tables.items())
+    assert (tmp_path / "model.h5").stat().st_size < 0.6 * sum(table.nbytes for table in tables.values())
 
 
 def test_files_that_are_no_models(adata, tmp_path):

@@ -11,11 +11,15 @@ from sct_gpu.io.sources import Rows, Source, refuse_damaged
 from sct_gpu.settings import Settings
 
 
+class NotCountsError(ValueError):
+    """A matrix holds values that raw counts cannot."""
+
+
 class Chunk(NamedTuple):
     counts: Csr
     rows: slice  # of the stream, for slicing arrays that have an entry per cell
     totals: Array
-    fractional: bool
+    flaws: Flaw  # those of its values, which the settings let pass
     own_bytes: int  # 0 if it only views the source
 
 
@@ -81,7 +85,8 @@ def load_chunk(
         if settings.round_counts:
             counts = counts._replace(values=_rounded(counts.values))
         totals, flaws = scan(counts)
-    if Flaw.BAD_VALUE in flaws or (Flaw.FRACTIONAL in flaws and settings.fractions == "refuse"):
+    unusable = Flaw.BAD_VALUE in flaws or (Flaw.FRACTIONAL in flaws and settings.fractions == "refuse")
+    if unusable and settings.check_values:
         cells = np.arange(wanted.start, wanted.stop) if isinstance(wanted, slice) else wanted
         _refuse_value(source, counts, cells + first_cell, flaws, backend)
     if tally is not None and flaws:  # fractions, which are allowed here
@@ -89,7 +94,7 @@ def load_chunk(
 
     lent = source.lends_views and isinstance(wanted, slice)
     own_bytes = sum(new.nbytes for new, old in zip(counts[:2], stored, strict=False) if not (lent and new is old))
-    return Chunk(counts, rows, totals, Flaw.FRACTIONAL in flaws, own_bytes)
+    return Chunk(counts, rows, totals, flaws, own_bytes)
 
 
 def _refuse_value(source: Source, counts: Csr, cells: Host, flaws: Flaw, backend: Backend) -> NoReturn:
@@ -105,4 +110,4 @@ def _refuse_value(source: Source, counts: Csr, cells: Host, flaws: Flaw, backend
         )
     entry = int(wrong.argmax())
     name, cell = source.locate(int(cells[np.searchsorted(offsets, entry, "right") - 1]))
-    raise ValueError(f"{name} holds {values[entry]!s} at cell {cell}, gene {genes[entry]}. {advice}")
+    raise NotCountsError(f"{name} holds {values[entry]!s} at cell {cell}, gene {genes[entry]}. {advice}")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from sct_gpu.backends.arrays import aligned_zeros
-from sct_gpu.backends.protocol import Backend, Cells, Csr, Genes, Host, ResidualSums
+from sct_gpu.backends.protocol import Backend, Cells, Csr, Flaw, Genes, Host, ResidualSums
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.stream import Stream
 
@@ -80,7 +80,7 @@ def _gene_sums(
         by_set.append(np.empty((chunk.counts.n_rows, len(weights), 2)))
         for index, members in enumerate(weights):
             by_set[-1][:, index] = backend.download(backend.row_sums(chunk.counts, members))
-        n_fractional += chunk.fractional
+        n_fractional += Flaw.FRACTIONAL in chunk.flaws
     return Sums([backend.download(sums), totals, by_set, n_fractional])
 
 

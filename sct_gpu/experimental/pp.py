@@ -22,11 +22,12 @@ from sct_gpu.engine.sums import GeneSums, gene_sums
 from sct_gpu.io.changes import apply_changes, editable
 from sct_gpu.io.dataset import source_of
 from sct_gpu.io.devices import device_of
-from sct_gpu.io.inputs import counts_in, table_of
 from sct_gpu.io.loading import dense_on_host
+from sct_gpu.io.record import table_of
 from sct_gpu.io.sources import Source
 from sct_gpu.messages import some_of, warn
 from sct_gpu.model.annotations import gene_mask, groups_of
+from sct_gpu.model.finding import Search, find_counts
 from sct_gpu.model.pca import dense_pca
 from sct_gpu.pp._variable_genes import INTERSECTION, NBATCHES, deliver, ranked_choice
 from sct_gpu.settings import Settings, check_choice, check_count
@@ -42,6 +43,7 @@ __all__ = [
 
 _RECORD = "pearson_residuals_normalization"
 _PCA_OPTIONS = {"zero_center", "dtype", "svd_solver", "chunked", "chunk_size"}
+_AS_SCANPY = Search(follows_record=False)  # X, unless we moved the counts out of it
 _NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 _Default = Enum("_Default", "highly_variable")
 
@@ -98,11 +100,15 @@ def normalize_pearson_residuals(
         raise ValueError(f"obsm must be one of {some_of(adata.obsm) or 'none'}, and excludes layer.")
     if inplace and not copy and adata.isbacked and not (layer or obsm):
         raise ValueError("X of a backed AnnData cannot be replaced. Pass inplace=False or copy=True.")
-    source = counts_in(adata, layer).source if obsm is None else source_of(f"obsm[{obsm!r}]", adata.obsm[obsm])
-    residuals = _residuals(
-        source, _settings(backend, n_jobs), np.ones(source.shape[1], bool), theta, clip, check_values
-    )
-    record = {"theta": theta, "clip": clip, "computed_on": layer or obsm or "adata.X"}
+    settings = _settings(backend, n_jobs)
+    if obsm is None:
+        with find_counts(adata, layer, settings, _AS_SCANPY) as found:
+            source, read = found.counts.of_var().source, found.counts.layer
+            residuals = _residuals(source, settings, np.ones(source.shape[1], bool), theta, clip, check_values)
+    else:
+        source, read = source_of(f"obsm[{obsm!r}]", adata.obsm[obsm]), obsm
+        residuals = _residuals(source, settings, np.ones(source.shape[1], bool), theta, clip, check_values)
+    record = {"theta": theta, "clip": clip, "computed_on": read or "adata.X"}
     if not inplace:
         return {"X": residuals, **record}
     with editable(adata, copy) as own:
@@ -135,15 +141,17 @@ def highly_variable_genes(
     if n_top_genes is None:
         raise ValueError("`highly_variable_genes` requires the argument `n_top_genes`.")
     check_count("n_top_genes", n_top_genes)
-    counts = counts_in(adata, layer)
-    batch, labels = groups_of(counts.obs, batch_key, "batch_key", adata.n_obs)
-    stream, sums = _summed(counts.source, _settings(backend, n_jobs), theta, clip, check_values, batch=batch)
+    settings = _settings(backend, n_jobs)
+    with find_counts(adata, layer, settings, _AS_SCANPY) as found:
+        counts = found.counts.of_var()
+        batch, labels = groups_of(counts.obs, batch_key, "batch_key", adata.n_obs)
+        stream, sums = _summed(counts.source, settings, theta, clip, check_values, batch=batch)
     scores = pearson.residual_variances(stream, sums, batch, theta, clip)
     table = pooled_moments(sums.linear, sums.squared, adata.n_obs) | {"residual_variances": scores.mean(axis=0)}
     table |= ranked_choice(scores, n_top_genes)
     table[INTERSECTION] = table[NBATCHES] == len(labels)
     table["highly_variable"] = table.pop("highly_variable")  # last, as in scanpy
-    record = {"flavor": flavor, "computed_on": layer or "adata.X"}
+    record = {"flavor": flavor, "computed_on": counts.layer or "adata.X"}
     return deliver(adata, table, record, batched=batch_key is not None, subset=subset, inplace=inplace)
 
 
@@ -167,7 +175,8 @@ def _reduced(
     n_comps = min(50, most - 1) if n_comps is None else n_comps
     if not 1 <= n_comps <= min(most, adata.n_obs - 1):
         raise ValueError(f"n_comps={n_comps} does not fit {adata.n_obs:,} cells x {mask.sum():,} genes.")
-    residuals = _residuals(counts_in(adata, None).source, settings, mask, theta, clip, check_values)
+    with find_counts(adata, None, settings, _AS_SCANPY) as found:
+        residuals = _residuals(found.counts.of_var().source, settings, mask, theta, clip, check_values)
     center = kwargs_pca.get("zero_center") is not False
     components, scores = dense_pca(residuals, np.ones(adata.n_obs, bool), n_comps, settings, center)
     variance, total = components.variance, components.total_variance
@@ -175,7 +184,7 @@ def _reduced(
         variance, total = dense_on_host(scores).var(axis=0), dense_on_host(residuals).var(axis=0).sum()
     params = {"zero_center": center, "use_highly_variable": False, "mask_var": None}
     uns = {
-        _RECORD: {"theta": theta, "clip": clip, "computed_on": "adata.X"},
+        _RECORD: {"theta": theta, "clip": clip, "computed_on": found.counts.layer or "adata.X"},
         "pca": {"params": params, "variance": variance, "variance_ratio": variance / total},
     }
     reduced = AnnData(residuals, table_of(adata.obs)[[]], table_of(adata.var).loc[mask, []], uns)
@@ -261,7 +270,7 @@ def recipe_pearson_residuals(
     reduced.uns["pca"]["params"] |= {"use_highly_variable": True, "mask_var": "highly_variable"}
     columns, record = (
         {name: table[name].to_numpy() for name in table},
-        {"flavor": "pearson_residuals", "computed_on": "adata.X"},
+        {"flavor": "pearson_residuals", "computed_on": reduced.uns[_RECORD]["computed_on"]},
     )
     deliver(adata, columns, record, batched=batch_key is not None, subset=False, inplace=True)
     _store_reduced(adata, reduced, mask)

@@ -8,8 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from sct_gpu.io.devices import device_of
-from sct_gpu.io.inputs import table_of
-from sct_gpu.io.record import Annotated
+from sct_gpu.io.record import Annotated, table_of
 
 REMOVED: Any = object()
 

@@ -1,21 +1,22 @@
-"""Finds the counts, and what is known about their cells and genes, in whatever the user passes."""
+"""A matrix of counts, and what is known about its cells and genes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import pandas as pd
-from anndata import AnnData, Raw
+from anndata import Raw
 
 from sct_gpu.backends.protocol import Host
-from sct_gpu.io.combined import with_genes_at
-from sct_gpu.io.dataset import Dataset, source_of
+from sct_gpu.io.combined import keeping_genes, with_genes_at
+from sct_gpu.io.dataset import source_of
 from sct_gpu.io.devices import device_of
-from sct_gpu.io.files import as_files
-from sct_gpu.io.record import RAW, Annotated, counts_layer, find_record
+from sct_gpu.io.record import RAW, Annotated, table_of
 from sct_gpu.io.sources import Source, refuse_damaged
 from sct_gpu.messages import some_of
+
+FEATURE_TYPES = "feature_types"
+GENE_EXPRESSION = "Gene Expression", "GEX"
 
 
 @dataclass(frozen=True)
@@ -23,35 +24,64 @@ class Counts:
     source: Source
     obs: pd.DataFrame | None = None
     var: pd.DataFrame | None = None
-    normalized: bool = False  # whether obs["sct_depth"], if it is there, describes these counts
 
     @property
     def gene_names(self) -> "pd.Index[str]":
         return pd.RangeIndex(self.source.shape[1]).astype(str) if self.var is None else self.var.index
 
+    @property
+    def is_gene(self) -> Host:
+        return expression_features(self.var, self.source.shape[1])
+
+    def only_genes(self) -> Self:
+        """Without antibodies, guides and controls."""
+        if self.var is None or (is_gene := self.is_gene).all():
+            return self
+        return replace(self, source=keeping_genes(self.source, is_gene), var=self.var[is_gene])
+
+    def with_genes_at(self, column: Host | None, var: pd.DataFrame) -> Self:
+        """`column` is that of `columns_in`."""
+        return replace(
+            self, source=self.source if column is None else with_genes_at(self.source, column, len(var)), var=var
+        )
+
+
+def expression_features(var: pd.DataFrame | None, n_features: int) -> Host:
+    """A mask of the genes among the features. Features that are all of one type are all taken."""
+    if var is None or FEATURE_TYPES not in var or var[FEATURE_TYPES].nunique() < 2:
+        return np.ones(n_features, bool)
+    types = var[FEATURE_TYPES]
+    if types.isna().any() or not types.isin(GENE_EXPRESSION).any():
+        raise ValueError(
+            f"var[{FEATURE_TYPES!r}] holds {some_of(types.unique())}, which does not say which features are genes. "
+            f"Label those {GENE_EXPRESSION[0]!r}, or keep the features of one type."
+        )
+    return types.isin(GENE_EXPRESSION).to_numpy()
+
 
 def layer_names(adata: Annotated) -> list[str]:
-    return [name for name in adata.layers if name is not None]  # anndata 0.13 lists X as None
+    """With "raw" for `adata.raw`."""
+    names = [name for name in adata.layers if name is not None]  # anndata 0.13 lists X as None
+    return names if adata.raw is None or RAW in names else [*names, RAW]
 
 
-def table_of(table: Any) -> pd.DataFrame:
-    """`anndata.experimental.read_lazy` leaves `obs` and `var` on disk."""
-    return table if isinstance(table, pd.DataFrame) else table.to_memory()
+def is_raw(adata: Annotated, layer: str | None) -> bool:
+    return layer == RAW and RAW not in adata.layers
 
 
 def counts_in(adata: Annotated, layer: str | None) -> Counts:
     """Exactly this layer, or X. "raw" means `adata.raw` unless a layer has that name."""
     names, var = layer_names(adata), adata.var
-    available = some_of([*names, *[RAW] * (adata.raw is not None)]) or "none"
+    available = some_of(names) or "none"
+    if layer is not None and layer not in names:
+        raise ValueError(f"There is no layer {layer!r}. Layers: {available}.")
     with device_of(adata):  # reading a view's matrix makes a copy
         if layer is None:
             name, matrix = "X", adata.X
-        elif layer in names:
-            name, matrix = f"Layer {layer!r}", adata.layers[layer]
-        elif layer == RAW and adata.raw is not None:
+        elif adata.raw is not None and is_raw(adata, layer):
             name, matrix, var = "raw.X", adata.raw.X, adata.raw.var
         else:
-            raise ValueError(f"There is no layer {layer!r}. Layers: {available}.")
+            name, matrix = f"Layer {layer!r}", adata.layers[layer]
     if matrix is None:
         raise ValueError(f"There is no X. Name the counts with layer=. Layers: {available}.")
     source, var = source_of(name, matrix), table_of(var)
@@ -60,57 +90,21 @@ def counts_in(adata: Annotated, layer: str | None) -> Counts:
     return Counts(source, table_of(adata.obs), var)
 
 
-def raw_counts(adata: Annotated, layer: str | None) -> Counts:
-    """Without `layer`, a normalized object gives the counts that it was normalized from."""
-    if find_record(adata) is None or (layer is not None and layer != adata.uns["sct"]["storage"]["counts_layer"]):
-        return counts_in(adata, layer)
-    return replace(counts_in(adata, counts_layer(adata)), normalized=True)
+def bare_counts(matrix: Any) -> Counts:
+    if isinstance(matrix, Raw):
+        return Counts(source_of("raw.X", matrix.X), var=matrix.var)
+    var = pd.DataFrame(index=matrix.columns.astype(str)) if isinstance(matrix, pd.DataFrame) else None
+    return Counts(source_of("The matrix", matrix), var=var)
 
 
-def columns_in(var: pd.DataFrame, counts: Counts) -> Host | None:
-    """The column of `var` for each gene of `raw`, or -1. None if the genes are the same."""
-    own, wanted = counts.gene_names, var.index
+def columns_in(wanted: "pd.Index[str]", own: "pd.Index[str]") -> Host | None:
+    """The position among the `wanted` genes of `var` for each of raw's `own`, or -1. None if they are the same."""
     if own.equals(wanted):
         return None
     if len(repeated := wanted[wanted.duplicated()].union(own[own.duplicated()]).intersection(wanted)):
         raise ValueError(
             f"raw has other genes than var, and several are named {some_of(repeated)}. Make the names unique."
         )
+    if len(absent := wanted.difference(own, sort=False)):
+        raise ValueError(f"raw has no genes named {some_of(absent)}. Drop them from var, or name them as raw does.")
     return wanted.get_indexer(own)
-
-
-def aligned(counts: Counts, var: pd.DataFrame) -> Counts:
-    """Those of the genes in `var`, which `raw` may exceed."""
-    column = columns_in(var, counts)
-    source = counts.source if column is None else with_genes_at(counts.source, column, len(var))
-    return replace(counts, source=source, var=var)
-
-
-def aligned_counts(adata: AnnData, layer: str | None) -> Counts:
-    if not isinstance(adata, AnnData):
-        raise ValueError(f"Expected an AnnData, not a {type(adata).__name__}.")
-    return aligned(raw_counts(adata, layer), table_of(adata.var))
-
-
-@contextmanager
-def open_counts(data: Any, layer: str | None = None, obs: pd.DataFrame | None = None) -> Iterator[Counts]:
-    if files := as_files(data):
-        with files.open() as dataset:
-            yield _with_obs(raw_counts(dataset, layer), obs)
-    elif isinstance(data, AnnData | Dataset):
-        yield _with_obs(raw_counts(data, layer), obs)
-    elif layer is not None:
-        raise ValueError(f"layer= needs an AnnData or a file, not a {type(data).__name__}.")
-    elif isinstance(data, Raw):
-        yield _with_obs(Counts(source_of("raw.X", data.X), var=data.var), obs)
-    else:
-        var = pd.DataFrame(index=data.columns.astype(str)) if isinstance(data, pd.DataFrame) else None
-        yield _with_obs(Counts(source_of("The matrix", data), var=var), obs)
-
-
-def _with_obs(counts: Counts, obs: pd.DataFrame | None) -> Counts:
-    if obs is None:
-        return counts
-    if len(obs) != counts.source.shape[0]:
-        raise ValueError(f"obs has {len(obs):,} rows, but the counts have {counts.source.shape[0]:,} cells.")
-    return replace(counts, obs=obs, normalized=True)

@@ -10,7 +10,7 @@ from anndata.io import read_elem
 
 from sct_gpu.io.combined import Stacked, with_genes_at
 from sct_gpu.io.dataset import MAPPINGS, Dataset, Raw, Stored, source_of
-from sct_gpu.io.record import counts_layer, find_record
+from sct_gpu.io.record import COUNTS_LAYER, STAMP, put_in_x, storage_of
 from sct_gpu.messages import some_of, warn
 
 SOURCE = "source"
@@ -85,8 +85,9 @@ def join(paths: Sequence[Path], parts: list[Dataset]) -> Dataset:
     for label, part in zip(labels, parts, strict=True):
         if SOURCE in part.obs:
             raise ValueError(f"{label} has a column obs[{SOURCE!r}], which joining would overwrite. Rename it.")
-        if (record := find_record(part)) and record["storage"]["x_replaced"] and (layer := counts_layer(part)):
-            part.X = part.layers.pop(layer)  # the record does not carry over, so X is the raw counts again
+        layer = storage_of(part).get("counts_layer") or COUNTS_LAYER
+        if put_in_x(part) and layer in part.layers:  # the record does not carry over, so X is the raw counts again
+            part.X, part.obs = part.layers.pop(layer), part.obs.drop(columns=STAMP, errors="ignore")
     var, columns = _join_genes([part.var for part in parts], labels)
     obs = _stack([part.obs for part in parts])
     obs[SOURCE] = pd.Categorical.from_codes(np.repeat(range(len(parts)), [p.n_obs for p in parts]), pd.Index(labels))

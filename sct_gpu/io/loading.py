@@ -1,6 +1,6 @@
 """Brings what was left on disk, on a device or in a Dask graph into host memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +9,17 @@ import scipy.sparse
 from anndata import AnnData
 from anndata.io import read_elem
 
-from sct_gpu.backends.arrays import to_host
+from sct_gpu.backends.arrays import array_module, on_device, to_host
 from sct_gpu.backends.protocol import Csr, Host
 from sct_gpu.io.combined import Picked, concatenated
 from sct_gpu.io.dataset import MAPPINGS, Dataset, Stored, source_of
+from sct_gpu.io.devices import device_of
 from sct_gpu.io.sources import Source
 from sct_gpu.io.stored_arrays import StoredArray, reading
 from sct_gpu.io.writing import row_blocks
 from sct_gpu.settings import Settings
+
+BLOCK_ENTRIES = 1 << 24
 
 
 def stacked(blocks: Iterable[Csr]) -> Any:
@@ -61,8 +64,34 @@ def with_cells(data: Dataset, rows: Host) -> Dataset:
 
 def dense_rows(matrix: Any, rows: slice) -> Any:
     """Some rows of a dense matrix, computed or read if need be."""
-    block = StoredArray(matrix.name, matrix.node)[rows] if isinstance(matrix, Stored) else matrix[rows]
-    return block.compute() if hasattr(block, "compute") else block
+    block: Any = StoredArray(matrix.name, matrix.node)[rows] if isinstance(matrix, Stored) else matrix[rows]
+    block = block.compute() if hasattr(block, "compute") else block
+    return block.toarray() if scipy.sparse.issparse(block) else block
+
+
+def dense_blocks(matrix: Any, n_rows: int, step: int | None = None) -> list[slice]:
+    step = step or BLOCK_ENTRIES // dense_rows(matrix, slice(0, 1)).shape[1] + 1
+    return [slice(start, start + step) for start in range(0, n_rows, step)]
+
+
+def map_rows(function: Callable[[Any], Any], matrix: Any, n_rows: int) -> Host:
+    """A function of each block of whole rows, joined on the host."""
+    if not hasattr(matrix, "compute"):
+        return np.concatenate([to_host(function(dense_rows(matrix, rows))) for rows in dense_blocks(matrix, n_rows)])
+    from dask.base import compute
+    from dask.delayed import delayed
+
+    blocks = matrix.rechunk({1: -1}).to_delayed().ravel()
+    return np.concatenate([to_host(part) for part in compute(*map(delayed(function), blocks))])
+
+
+def take_columns(matrix: Any, columns: Host) -> Any:
+    """A copy, which lives where the matrix does."""
+    if scipy.sparse.issparse(matrix):
+        return matrix[:, columns]
+    with device_of(matrix):
+        xp = array_module(on_device(matrix))
+        return xp.take(matrix, xp.asarray(columns), axis=1)
 
 
 def dense_on_host(matrix: Any) -> Any:

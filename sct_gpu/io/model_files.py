@@ -16,14 +16,15 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
         write_elem(file, KEY, record)
 
 
-def read_record(path: Path) -> Mapping[str, Any]:
-    """From a saved model, or from a normalized `.h5ad`."""
+def read_record(path: Path) -> tuple[Mapping[str, Any], Any]:
+    """From a saved model, or from a normalized `.h5ad`, whose `var` is returned too."""
     if not path.exists():
         raise ValueError(f"{path} does not exist.")
     try:
         with h5py.File(path, "r") as file:
             record = read_elem(file[KEY] if KEY in file else file[f"uns/{KEY}"])
+            var = None if KEY in file else read_elem(file["var"])
         check_version(record, str(path))
     except (OSError, KeyError) as error:
         raise ValueError(f"{path} is not a saved sct_gpu model, or it is damaged.") from error
-    return record
+    return record, var

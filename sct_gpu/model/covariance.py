@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sct_gpu.backends.arrays import column_of_gene
-from sct_gpu.backends.protocol import Array, Backend, Cells, Csr, Host
+from sct_gpu.backends.protocol import Array, Backend, Cells, Csr, Flaw, Host
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.outputs import DenseOutput
 from sct_gpu.engine.stream import SUMS_BYTES, Stream
@@ -53,7 +53,7 @@ def _smooth_part(match: GeneMatch, population: Population, rare: Host, backend: 
     )
     nothing = Csr(np.empty(0, np.float32), np.empty(0, np.int32), np.zeros(n_rows + 1, np.int64), n_genes)
     columns, zeros = residual_columns(match, rare), np.empty((n_rows, len(rare)), np.float32)
-    prepare_residuals(at_knots, columns, None, backend)(Chunk(nothing, slice(0, n_rows), None, False, 0), zeros)
+    prepare_residuals(at_knots, columns, None, backend)(Chunk(nothing, slice(0, n_rows), None, Flaw(0), 0), zeros)
     table = np.concatenate([zeros.reshape(n_samples, n_knots, -1), -columns.effects * columns.gain[:, None]], axis=1)
 
     share, below = np.modf(place)

@@ -6,9 +6,8 @@ from typing import Any
 import pandas as pd
 
 from sct_gpu.backends import BackendName
-from sct_gpu.engine.opening import open_stream
-from sct_gpu.io.inputs import open_counts
-from sct_gpu.model.fitting import fit_stream
+from sct_gpu.model.finding import open_counts
+from sct_gpu.model.fitting import fit_counts
 from sct_gpu.model.options import SEURAT_SEED, Draw, FitOptions, Flavor, Mask, RegressWith, ResidualType
 from sct_gpu.model.sct_model import SCTModel
 from sct_gpu.settings import Settings
@@ -55,7 +54,5 @@ def fit(
     """
     options = FitOptions.pick(locals())
     settings = Settings(backend, n_jobs, chunk_size, progress, round_counts)
-    with open_counts(counts, layer, obs) as opened:
-        width = opened.source.shape[1] if regress_with == "negbinom" else 0
-        stream = open_stream(opened.source, settings, width)
-        return SCTModel(fit_stream(stream, opened.obs, opened.var, options).fitted)
+    with open_counts(counts, layer, settings, obs) as found:
+        return SCTModel(fit_counts(found, options, settings).fitted)

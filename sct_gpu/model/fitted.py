@@ -1,5 +1,6 @@
 """All that a fit learns, and its stored form. docs/formats.md describes the record."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,8 +12,10 @@ from sct_gpu.backends.protocol import Genes, Host
 from sct_gpu.io.record import FORMAT_VERSION
 from sct_gpu.model.covariates import Covariate
 from sct_gpu.model.options import FitOptions
+from sct_gpu.model.stored_tables import StoredTables, stored_form
 from sct_gpu.model.tables import gene_parameters
 
+_LABELS = "gene_names", "gene_ids", "former_names"
 _ARRAYS = "n_cells", "median_depth", "floor", "effects", "mean_effects", "rank", "n_votes", "fit_cells"
 
 
@@ -21,10 +24,12 @@ class Fitted:
     options: FitOptions
     backend: str
     gene_names: "pd.Index[str] | None"  # None after a fit on a bare matrix
+    gene_ids: "pd.Index[str] | None"
+    former_names: "pd.Index[str] | None"  # those at the fit, if genes were renamed since
     samples: list[str]  # one empty label without split_by
     covariates: list[Covariate]
     clip: float
-    tables: dict[str, Host]  # each samples x genes
+    tables: Mapping[str, Host]  # each samples x genes
     n_cells: Host  # per sample, as the next two
     median_depth: Host
     floor: Host
@@ -33,6 +38,18 @@ class Fitted:
     rank: Host  # per gene, as the next
     n_votes: Host
     fit_cells: Host
+    id: str = ""  # a hash of what decides the residuals; filled in if left out
+
+    def __post_init__(self) -> None:
+        if not self.id:
+            object.__setattr__(self, "id", self._hash())
+
+    def _hash(self) -> str:
+        digest = hashlib.sha256(repr(([*map(str, self.samples)], self.clip, self.options.residual_type)).encode())
+        tables = (self.tables[name] for name in ("theta", "intercept", "center", "gain"))
+        for array in (*tables, self.effects, self.mean_effects, self.rank):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:12]
 
     @property
     def n_genes(self) -> int:
@@ -62,11 +79,12 @@ class Fitted:
     def to_record(self) -> dict[str, Any]:
         """Only what AnnData can write, and no user's label as a key."""
         model = {
-            "gene_names": None if self.gene_names is None else self.gene_names.to_numpy(object),
+            "id": self.id,
+            **{key: None if (names := getattr(self, key)) is None else names.to_numpy(object) for key in _LABELS},
             "samples": np.array(self.samples, object),
             "covariates": {str(i): covariate.to_record() for i, covariate in enumerate(self.covariates)},
             "clip": self.clip,
-            "tables": dict(self.tables),
+            **stored_form(self.tables),
             **{name: getattr(self, name) for name in _ARRAYS},
         }
         params = self.options.as_dict()
@@ -74,16 +92,22 @@ class Fitted:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Of any format version. `anndata.concat` drops empty entries, and those that differ between its inputs."""
         model = record["model"]
         params = {k: v.item() if isinstance(v, np.generic) else v for k, v in record["params"].items()}
-        covariates, names = model["covariates"], model.get("gene_names")
+        options = FitOptions.pick({"n_top_genes": None, "fit_cells": None, "fit_genes": None} | params)
+        labels: dict[str, Any] = {
+            key: None if model.get(key) is None else pd.Index(list(model[key])) for key in _LABELS
+        }
+        n_covariates, shape = len(options.vars_to_regress or ()), (len(model["samples"]), len(model["rank"]))
         return cls(
-            options=FitOptions.pick({"n_top_genes": None, "fit_cells": None, "fit_genes": None} | params),
-            backend=record["backend"],
-            gene_names=None if names is None else pd.Index(list(names)),
+            options=options,
+            backend=record.get("backend", "cpu"),
             samples=list(model["samples"]),
-            covariates=[Covariate.from_record(covariates[str(i)]) for i in range(len(covariates))],
+            covariates=[Covariate.from_record(model["covariates"][str(i)]) for i in range(n_covariates)],
             clip=float(model["clip"]),
-            tables=dict(model["tables"]),
+            tables=StoredTables(model["tables"], model.get("patterns", {}), shape),
+            id=model.get("id", ""),
+            **labels,
             **{name: model[name] for name in _ARRAYS},
         )

@@ -1,6 +1,7 @@
 """The fit, from the first pass over the counts to the choice of variable genes."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,21 +12,29 @@ from sct_gpu.backends.limits import blas_threads
 from sct_gpu.backends.protocol import Genes, Host, ResidualSums
 from sct_gpu.backends.threads import map_parts
 from sct_gpu.engine.histogram import Summary, summarize
+from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.stream import Stream
+from sct_gpu.io.inputs import Counts
 from sct_gpu.messages import some_of, stage, warn
 from sct_gpu.model import moments, negbinom
 from sct_gpu.model.abundance import Abundance
-from sct_gpu.model.annotations import gene_mask, given_depths, groups_of
+from sct_gpu.model.annotations import gene_identifiers, gene_mask, given_depths, groups_of
+from sct_gpu.model.applying import Applied
 from sct_gpu.model.covariates import Covariate, design_matrix, gram_matrix, usable_terms
 from sct_gpu.model.fitted import Fitted
+from sct_gpu.model.matching import GeneMatch
 from sct_gpu.model.options import FitOptions
 from sct_gpu.model.parameters import Table, offset_parameters, regularize
-from sct_gpu.model.population import Population, check_given_depths, median_depth
+from sct_gpu.model.population import Population, check_given_depths, check_target_depth, median_depth
 from sct_gpu.model.raw import raw_fits
 from sct_gpu.model.selection import rank_genes
 from sct_gpu.model.tables import gene_parameters, take_samples
+from sct_gpu.settings import Settings
 
 CELLS_PER_SQUARED_CLIP = 30
+
+Room = tuple[int, int]
+"""The arguments of `Stream.require_room`."""
 
 
 def _parameter_tables(
@@ -110,17 +119,50 @@ def _batch_variances(residuals: _Residuals, population: Population, batch: Host)
 class Fit(NamedTuple):
     fitted: Fitted
     population: Population
-    corrected_lengths: Host | None = None  # of the rows of the corrected counts, at the model's own target depth
+    stream: Stream  # of the genes alone
+    corrected_lengths: Host | None  # of the rows of the corrected counts, at the model's own target depth
+
+    def applied_to(self, counts: Counts, settings: Settings, width: int) -> Applied:
+        """The counts that were fitted, with their other features."""
+        is_gene = counts.is_gene
+        stream = self.stream if is_gene.all() else open_stream(counts.source, settings, width)
+        match = GeneMatch.known(self.fitted, np.where(is_gene, np.cumsum(is_gene) - 1, -1), counts.var)
+        return Applied(stream, match, self.population)
 
 
-def fit_stream(
-    stream: Stream,
-    obs: pd.DataFrame | None,
-    var: pd.DataFrame | None,
-    options: FitOptions,
-    measure_corrected: bool = False,
+def _for_genes_only(options: FitOptions, counts: Counts) -> FitOptions:
+    """The user's masks and positions count all features."""
+    is_gene = counts.is_gene
+    if is_gene.all():
+        return options
+    if isinstance(options.mask_var, np.ndarray):
+        options = replace(options, mask_var=gene_mask(options.mask_var, None, len(is_gene))[is_gene])
+    if isinstance(options.fit_genes, np.ndarray):
+        positions = pd.Index(np.flatnonzero(is_gene)).get_indexer(pd.Index(options.fit_genes))
+        if (positions < 0).any():
+            raise ValueError("fit_genes holds positions that are not those of genes.")
+        options = replace(options, fit_genes=positions)
+    return options
+
+
+def fit_counts(
+    counts: Counts, options: FitOptions, settings: Settings, room: Room | None = None, will_correct: bool = False
 ) -> Fit:
-    """With `measure_corrected`, a GPU finds `corrected_lengths` on the way, which spares it a pass later."""
+    """Antibodies, guides and controls take no part.
+
+    `room` is what the outputs will need in memory. `will_correct` says that counts will be corrected to the
+    default depth.
+    """
+    genes = counts.only_genes()
+    stream = open_stream(genes.source, settings, options.block_width(genes.source.shape[1]))
+    if room is not None:
+        stream.require_room(*room)
+    return _fit(stream, genes.obs, genes.var, _for_genes_only(options, counts), will_correct)
+
+
+def _fit(
+    stream: Stream, obs: pd.DataFrame | None, var: pd.DataFrame | None, options: FitOptions, will_correct: bool
+) -> Fit:
     n_cells, n_genes = stream.shape
     sample, samples = groups_of(obs, options.split_by, "split_by", n_cells)
     batch, _ = groups_of(obs, options.batch_key, "batch_key", n_cells)
@@ -135,13 +177,16 @@ def fit_stream(
     else:
         check_given_depths(depth, summary.row_totals(), str(options.depth_key))
     population = Population.without_empty(sample, len(samples), depth, design)
+    medians = np.array([median_depth(depth[rows]) if len(rows) else np.inf for rows in population.members])
+    if will_correct:
+        check_target_depth(depth, float(medians.min()))
     tables, floor, drawn = _parameter_tables(stream, population, summary, samples, options)
     del summary
     allowed = tables["eligible"] & mask
     if not allowed.any():
         raise ValueError(f"mask_var leaves none of the {tables['eligible'].any(axis=0).sum():,} eligible genes.")
 
-    sizes, medians = population.sizes, np.array([median_depth(depth[rows]) for rows in population.members])
+    sizes = population.sizes
     unit_depth, clip = (float(medians.min()), float(options.clip or math.sqrt(sizes.sum() / CELLS_PER_SQUARED_CLIP)))
     parameters = tables["intercept"], tables["slope"], tables["theta"]
     genes = gene_parameters(*parameters, floor, unit_depth, options.residual_type == "deviance")
@@ -159,7 +204,7 @@ def fit_stream(
 
     residuals = _Residuals(stream, genes, unit_depth, mean_effects, tables["n_cells"] == sizes[:, None], clip)
     sums, corrected_lengths = residuals.sums(
-        population, np.arange(len(samples)), covariates=True, measure_corrected=measure_corrected
+        population, np.arange(len(samples)), covariates=True, measure_corrected=will_correct
     )
     tables["residual_mean"], tables["residual_variance"] = moments.mean_and_variance(sums.ranked, sizes)
     scores = tables["residual_variance"]
@@ -173,6 +218,8 @@ def fit_stream(
         options=options,
         backend=stream.backend.name,
         gene_names=None if var is None else var.index.copy(),
+        gene_ids=gene_identifiers(var),
+        former_names=None,
         samples=samples,
         covariates=covariates,
         clip=clip,
@@ -186,4 +233,4 @@ def fit_stream(
         n_votes=n_votes,
         fit_cells=drawn,
     )
-    return Fit(fitted, population, corrected_lengths)
+    return Fit(fitted, population, stream, corrected_lengths)

@@ -1,17 +1,16 @@
 """Which of a model's genes each column of some counts is."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from sct_gpu.backends.protocol import Host
+from sct_gpu.io.inputs import Counts, expression_features
 from sct_gpu.messages import some_of
+from sct_gpu.model.annotations import gene_identifiers
 from sct_gpu.model.fitted import Fitted
-
-FINGERPRINT = "residual_variances"
-"""A column of `var` that travels with each gene, and so tells apart genes that share a name."""
 
 _MAKE_UNIQUE = "Make the names unique before fitting, with adata.var_names_make_unique()."
 
@@ -19,24 +18,38 @@ _MAKE_UNIQUE = "Make the names unique before fitting, with adata.var_names_make_
 @dataclass(frozen=True)
 class GeneMatch:
     fitted: Fitted
-    names: "pd.Index[str]"  # of the columns
     model_gene: Host  # per column; -1 if the model lacks it or the name is ambiguous
     ambiguous: Host  # per column
+    unclear: Host  # per gene of the model: whether it may be one of the ambiguous columns
+    other_features: Host  # per column: antibodies, guides and controls, which are not corrected
+
+    @classmethod
+    def known(cls, fitted: Fitted, model_gene: Host, var: pd.DataFrame | None) -> Self:
+        """Where each column's gene is known without its name."""
+        others = model_gene < 0
+        if others.any():
+            others &= ~expression_features(var, len(model_gene))
+        return cls(fitted, model_gene, np.zeros(len(model_gene), bool), np.zeros(fitted.n_genes, bool), others)
 
     @property
     def missing(self) -> Host:
         """A mask of the model's genes that the counts lack."""
-        lacking = np.ones(self.fitted.n_genes, bool)
+        lacking = ~self.unclear
         lacking[self.model_gene[self.model_gene >= 0]] = False
-        return lacking & ~self.fitted.names.isin(self.names[self.ambiguous]) if lacking.any() else lacking
+        return lacking
+
+    def rearranged(self, column: Host, n_columns: int) -> "GeneMatch":
+        """For other columns, each of which is one of these: `column` gives the new place of each, or -1."""
+        source = np.empty(n_columns, np.intp)
+        source[column[column >= 0]] = np.flatnonzero(column >= 0)
+        return GeneMatch(
+            self.fitted, self.model_gene[source], self.ambiguous[source], self.unclear, self.other_features[source]
+        )
 
     def require_clear(self, model_genes: Host | slice = slice(None)) -> None:
-        if self.ambiguous.any():
-            unclear = self.names[self.ambiguous].intersection(self.fitted.names[model_genes])
-            if len(unclear):
-                raise ValueError(
-                    f"Several genes are named {some_of(unclear)}, so they cannot be matched. {_MAKE_UNIQUE}"
-                )
+        if (unclear := self.unclear[model_genes]).any():
+            names = self.fitted.names[model_genes][unclear].unique()
+            raise ValueError(f"Several genes are named {some_of(names)}, so they cannot be matched. {_MAKE_UNIQUE}")
 
     def columns_of(self, model_genes: Host) -> Host:
         """-1 for a gene that the counts lack."""
@@ -45,6 +58,12 @@ class GeneMatch:
         column[self.model_gene] = np.arange(len(self.model_gene))
         return column[model_genes]
 
+    def required_columns(self, model_genes: Host) -> Host:
+        columns = self.columns_of(model_genes)
+        if (columns < 0).any():
+            raise ValueError(f"The counts lack {some_of(self.fitted.names[model_genes[columns < 0]])}.")
+        return columns
+
     def variable_columns(self) -> Host:
         """The columns of the variable genes that are there, rising."""
         columns = self.columns_of(self.fitted.variable_genes)
@@ -52,18 +71,24 @@ class GeneMatch:
             raise ValueError("The counts hold none of the model's variable genes.")
         return np.sort(columns[columns >= 0])
 
-    def requested_columns(self, genes: Any) -> Host:
-        """For names, positions among the model's genes, or a mask of them. None means the variable genes."""
-        if genes is None:
-            return self.variable_columns()
-        wanted = model_positions(self.fitted, genes)
-        columns = self.columns_of(wanted)
-        if (columns < 0).any():
-            raise ValueError(f"The counts lack {some_of(self.fitted.names[wanted[columns < 0]])}.")
-        return columns
+
+def _named_genes(fitted: Fitted, wanted: "pd.Index[str]") -> Host:
+    """By their names, else by those that they had at the fit."""
+    positions = np.full(len(wanted), -1)
+    for names in (fitted.names, fitted.former_names):
+        if names is None:
+            continue
+        left = np.flatnonzero(positions < 0)
+        if len(shared := names[names.duplicated()].intersection(wanted[left])):
+            raise ValueError(f"Several genes are named {some_of(shared)}. Ask for them by position.")
+        positions[left] = names.get_indexer_non_unique(wanted[left])[0]
+    if (positions < 0).any():
+        raise ValueError(f"The model has no gene named {some_of(wanted[positions < 0])}.")
+    return positions
 
 
 def model_positions(fitted: Fitted, genes: Any) -> Host:
+    """For names, positions among the model's genes, or a mask of them."""
     genes, n = np.atleast_1d(np.asarray(genes)), fitted.n_genes
     if genes.dtype == bool and genes.shape == (n,):
         genes = np.flatnonzero(genes)
@@ -74,40 +99,51 @@ def model_positions(fitted: Fitted, genes: Any) -> Host:
             raise ValueError(f"genes holds positions outside 0 to {n - 1:,}.")
         positions = genes.astype(np.intp)
     else:
-        names = fitted.names
-        if len(shared := names[names.duplicated()].intersection(pd.Index(genes))):
-            raise ValueError(f"Several genes are named {some_of(shared)}. Ask for them by position.")
-        positions, unknown = names.get_indexer_non_unique(pd.Index(genes))
-        if len(unknown):
-            raise ValueError(f"The model has no gene named {some_of(genes[unknown])}.")
+        positions = _named_genes(fitted, pd.Index(genes))
     if len(np.unique(positions)) < len(positions):
         raise ValueError("genes names a gene more than once.")
     return positions
 
 
-def _keys(names: "pd.Index[str]", fingerprint: Host, repeated: "pd.Index[str]") -> pd.MultiIndex:
-    frame = pd.DataFrame({"name": names, "print": np.where(names.isin(repeated), fingerprint, 0)})
-    return pd.MultiIndex.from_frame(frame.assign(seen=frame.groupby(["name", "print"], dropna=False).cumcount()))
-
-
-def same_genes(fitted: Fitted) -> GeneMatch:
-    return GeneMatch(fitted, fitted.names, np.arange(fitted.n_genes), np.zeros(fitted.n_genes, bool))
+def _match_labels(fitted: Fitted, own: "pd.Index[str]", labels: "pd.Index[str]", is_gene: Host) -> GeneMatch:
+    """A label that repeats on either side is ambiguous, unless both lists are the same."""
+    model_gene, ambiguous = np.full(len(labels), -1), np.zeros(len(labels), bool)
+    unclear, labels = np.zeros(len(own), bool), labels[is_gene]
+    if labels.equals(own):
+        model_gene[is_gene] = np.arange(len(own))
+    else:
+        repeated = own[own.duplicated()].append(labels[labels.duplicated()])
+        unclear = own.isin(repeated) & own.isin(labels)
+        ambiguous[is_gene] = labels.isin(own[unclear])
+        clear = np.flatnonzero(~own.isin(repeated))
+        model_gene[is_gene] = np.append(clear, -1)[own[clear].get_indexer(labels)]
+    return GeneMatch(fitted, model_gene, ambiguous, unclear, ~is_gene)
 
 
 def match_genes(fitted: Fitted, var: pd.DataFrame | None, n_genes: int) -> GeneMatch:
-    """By name. Where either side has no names, by position."""
+    """By identifiers or by names, whichever match more genes. Where either side has no names, by position."""
     if var is None or fitted.gene_names is None:
         if n_genes != fitted.n_genes:
             raise ValueError(
                 f"The model has {fitted.n_genes:,} genes and the counts have {n_genes:,}. "
                 "To match genes by name, fit and apply the model on AnnData objects."
             )
-        return same_genes(fitted)
-    names, own = var.index, fitted.gene_names
-    own_prints = fitted.pooled("residual_variance")
-    prints = var[FINGERPRINT].to_numpy(np.float64) if FINGERPRINT in var else np.full(n_genes, -1.0)
-    if names.equals(own) or np.array_equal(prints, own_prints):  # the latter: renamed since
-        return GeneMatch(fitted, names, np.arange(n_genes), np.zeros(n_genes, bool))
-    repeated = own[own.duplicated()].union(names[names.duplicated()]).unique()
-    model_gene = _keys(own, own_prints, repeated).get_indexer(_keys(names, prints, repeated))
-    return GeneMatch(fitted, names, model_gene, (model_gene < 0) & names.isin(own))
+        return GeneMatch.known(fitted, np.arange(n_genes), var)
+    is_gene = expression_features(var, n_genes)
+    matches = [
+        _match_labels(fitted, own, labels, is_gene)
+        for own in (fitted.gene_ids, fitted.gene_names, fitted.former_names)
+        for labels in (gene_identifiers(var), var.index)
+        if own is not None and labels is not None
+    ]
+    return max(matches, key=lambda match: np.count_nonzero(match.model_gene >= 0))
+
+
+def match_some_genes(fitted: Fitted, counts: Counts) -> GeneMatch:
+    match = match_genes(fitted, counts.var, counts.source.shape[1])
+    if match.missing.all():
+        raise ValueError(
+            f"No gene of the counts ({some_of(counts.gene_names, 3)}) matches one of the model "
+            f"({some_of(fitted.names, 3)}), by name or by var['gene_ids']. Name the genes as the model does."
+        )
+    return match

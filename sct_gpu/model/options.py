@@ -98,6 +98,11 @@ class FitOptions:
         """The options that differ from their defaults."""
         return [f.name for f in fields(self) if not np.array_equal(getattr(self, f.name), f.default)]  # type: ignore[arg-type]
 
+    def gives_residuals_like(self, other: "FitOptions") -> bool:
+        """Whether the two differ only in how counts are read and how genes are chosen."""
+        names = self.as_dict().keys() - {"depth_key", "round_counts", "n_top_genes", "mask_var"}
+        return all(np.array_equal(getattr(self, name), getattr(other, name)) for name in names)
+
     def block_width(self, n_genes: int) -> int:
         """The most dense columns that a chunk will get."""
         everything = self.n_top_genes is None or self.regress_with == "negbinom"

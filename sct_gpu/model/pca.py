@@ -1,15 +1,16 @@
 """The two routes to a PCA of residuals: from the counts, and from a matrix that holds them."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from sct_gpu.backends import select_backend
-from sct_gpu.backends.arrays import array_module, on_device
+from sct_gpu.backends.arrays import array_module, on_device, to_host
 from sct_gpu.backends.limits import blas_threads
-from sct_gpu.backends.protocol import Host
+from sct_gpu.backends.protocol import Array, Host, T
 from sct_gpu.engine.stream import Stream
-from sct_gpu.io.loading import dense_on_host, dense_rows
+from sct_gpu.io.loading import dense_blocks, dense_on_host, dense_rows, take_columns
 from sct_gpu.messages import stage
 from sct_gpu.model.components import Components
 from sct_gpu.model.covariance import MOST_WORKERS, residual_products
@@ -18,15 +19,13 @@ from sct_gpu.model.population import Population
 from sct_gpu.model.transform import residual_output
 from sct_gpu.settings import Settings
 
-STORED_BLOCK_ENTRIES = 1 << 24
-
 
 def streamed_pca(
     stream: Stream, match: GeneMatch, population: Population, columns: Host, n_comps: int
 ) -> tuple[Components, Any]:
     n_threads, filled = stream.backend.n_threads, population.sample >= 0
-    residuals = residual_output(match, population, columns)
     if stream.shape[0] < len(columns):
+        residuals = residual_output(match, population, columns)
         block = dense_on_host(stream.collect("residuals", [residuals])[0])[filled]
         with stage("eigenvectors"), blas_threads(n_threads):
             components = Components.of_few_cells(block, n_comps, True, stream.backend)
@@ -36,7 +35,14 @@ def streamed_pca(
         with stage("eigenvectors"), blas_threads(n_threads):
             ordered = Components.of_products(totals, gram, int(filled.sum()), n_comps, stream.backend)
         components = ordered.take(np.argsort(order))
-    return components, stream.collect("scores", [components.scores_of(residuals, filled)])[0]
+    return components, streamed_scores(components, stream, match, population, columns)
+
+
+def streamed_scores(
+    components: Components, stream: Stream, match: GeneMatch, population: Population, columns: Host
+) -> Any:
+    scores = components.scores_of(residual_output(match, population, columns), population.sample >= 0)
+    return stream.collect("scores", [scores])[0]
 
 
 def _finite(values: Host) -> Host:
@@ -45,38 +51,61 @@ def _finite(values: Host) -> Host:
     return values
 
 
+class _Blocks:
+    """Some columns of a matrix of residuals, as blocks of rows on a back end. Empty cells hold zeros."""
+
+    def __init__(self, matrix: Any, filled: Host, settings: Settings, columns: Host | None) -> None:
+        self._matrix, self._filled, self.on_device = matrix, filled, on_device(matrix)
+        self.backend = select_backend(settings.backend, settings.n_jobs, matrix.device.id if self.on_device else None)
+        n_columns = dense_rows(matrix, slice(0, 1)).shape[1]
+        self._columns = None if columns is None or np.array_equal(columns, np.arange(n_columns)) else columns
+        self.width = n_columns if columns is None else len(columns)
+        self._parts = dense_blocks(matrix, len(filled), settings.chunk_size)
+
+    def __iter__(self) -> Iterator[tuple[slice, Array]]:
+        for rows in self._parts:
+            block = dense_rows(self._matrix, rows)
+            block = block if self._columns is None else take_columns(block, self._columns)
+            block, filled = self.backend.upload(block.astype(np.float32, copy=False)), self._filled[rows]
+            yield rows, block if filled.all() else self.backend.xp.where(self.backend.upload(filled)[:, None], block, 0)
+
+    def run(self, work: Callable[[], T]) -> T:
+        with blas_threads(self.backend.n_threads):
+            return self.backend.run(lambda _: work(), 1)[0]
+
+
+def dense_scores(components: Components, residuals: Any, filled: Host, settings: Settings, columns: Host | None) -> Any:
+    blocks = _Blocks(residuals, filled, settings, columns)
+
+    def project_all() -> Any:
+        project = components.projector(blocks.backend)
+        scores = array_module(blocks.on_device).empty((len(filled), len(components.variance)), np.float32)
+        for rows, block in blocks:
+            blocks.backend.copy_into(scores[rows], project(block, filled[rows]))
+        _finite(to_host(scores.sum(axis=0)))
+        return scores
+
+    return blocks.run(project_all)
+
+
 def dense_pca(
-    residuals: Any, filled: Host, n_comps: int, settings: Settings, center: bool = True
+    residuals: Any, filled: Host, n_comps: int, settings: Settings, center: bool = True, columns: Host | None = None
 ) -> tuple[Components, Any]:
-    device = on_device(residuals)
-    backend = select_backend(settings.backend, settings.n_jobs, residuals.device.id if device else None)
-    width = dense_rows(residuals, slice(0, 1)).shape[1]
-    step = settings.chunk_size or STORED_BLOCK_ENTRIES // width + 1
-    parts = [slice(start, start + step) for start in range(0, len(filled), step)]
+    blocks = _Blocks(residuals, filled, settings, columns)
+    backend, width = blocks.backend, blocks.width
 
-    def block_of(rows: slice) -> Any:
-        return backend.upload(dense_rows(residuals, rows).astype(np.float32, copy=False))
+    def of_few_cells() -> Components:
+        whole = np.concatenate([backend.download(block) for _, block in blocks])
+        return Components.of_few_cells(_finite(whole[filled]), n_comps, center, backend)
 
-    def from_products() -> Components:
+    def of_products() -> Components:
         xp = backend.xp
         totals, gram = xp.zeros(width), xp.zeros((width, width), np.float32)
-        for block in map(block_of, parts):
+        for _, block in blocks:
             totals += block.sum(axis=0, dtype=np.float64)
             gram += block.T @ block
         totals = _finite(backend.download(totals)) * center
         return Components.of_products(totals, backend.download(gram), int(filled.sum()), n_comps, backend)
 
-    def compute(_worker: int) -> tuple[Components, Any]:
-        if len(filled) < width:
-            block = _finite(dense_on_host(residuals)[filled].astype(np.float32, copy=False))
-            components = Components.of_few_cells(block, n_comps, center, backend)
-        else:
-            components = from_products()
-        project = components.projector(backend)
-        scores = array_module(device).empty((len(filled), len(components.variance)), np.float32)
-        for rows in parts:
-            backend.copy_into(scores[rows], project(block_of(rows), filled[rows]))
-        return components, scores
-
-    with blas_threads(backend.n_threads):
-        return backend.run(compute, 1)[0]
+    components = blocks.run(of_few_cells if len(filled) < width else of_products)
+    return components, dense_scores(components, residuals, filled, settings, columns)

@@ -8,6 +8,9 @@ import numpy as np
 from sct_gpu.backends.protocol import Cells, Host
 from sct_gpu.messages import warn
 
+MIN_KEPT_SHARE = 0.1
+N_EXTREME_CELLS = 10
+
 
 @dataclass(frozen=True)
 class Population:
@@ -31,6 +34,9 @@ class Population:
     @property
     def sizes(self) -> Host:
         return np.array([len(rows) for rows in self.members])
+
+    def with_depths(self, depth: Host) -> "Population":
+        return Population.without_empty(self.sample, self.n_samples, depth, self.design)
 
     def regrouped(self, group: Host, n_groups: int) -> "Population":
         return Population.without_empty(group, n_groups, self.depth, self.design)
@@ -59,6 +65,20 @@ def median_depth(depth: Host) -> float:
     """The median on the log scale."""
     halves, middle = np.partition(depth, len(depth) // 2), len(depth) // 2
     return float(np.sqrt(halves[: len(depth) - middle].max() * halves[middle]))
+
+
+def check_target_depth(depth: Host, target: float) -> None:
+    """Of a default target. The few deepest cells are left out, so that they alone cannot set this off."""
+    if len(depth) <= N_EXTREME_CELLS:
+        return
+    depth = np.partition(depth, -N_EXTREME_CELLS)[:-N_EXTREME_CELLS]
+    kept, total = np.minimum(depth, target).sum(), depth.sum()
+    if kept < MIN_KEPT_SHARE * total:
+        raise ValueError(
+            f"Correcting to the default depth, {target:,.0f}, would keep {kept / total:.1%} of the counts. If the "
+            "matrix has empty droplets, drop them first (in the command, with --min-counts). If one sample is far "
+            "shallower than the others, or this is intended, pass target_depth=."
+        )
 
 
 def check_given_depths(depth: Host, totals: Host, key: str) -> None:

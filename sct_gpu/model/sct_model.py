@@ -1,8 +1,6 @@
 """The public face of a fit."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,15 +11,14 @@ from anndata import AnnData
 
 from sct_gpu.backends import BackendName
 from sct_gpu.backends.protocol import Host
-from sct_gpu.engine.opening import open_stream
-from sct_gpu.engine.stream import Stream
 from sct_gpu.io import model_files
-from sct_gpu.io.inputs import Counts, open_counts
-from sct_gpu.io.record import DEPTH, require_record
+from sct_gpu.io.record import DEPTH
+from sct_gpu.model.applying import apply_model
+from sct_gpu.model.finding import open_counts
 from sct_gpu.model.fitted import Fitted
-from sct_gpu.model.matching import GeneMatch, match_genes
-from sct_gpu.model.population import Population
-from sct_gpu.model.transform import corrected_output, place_cells, report_missing, residual_output
+from sct_gpu.model.matching import model_positions
+from sct_gpu.model.normalization import genes_of_var, named_as_in, require_normalization
+from sct_gpu.model.transform import corrected_output, residual_output
 from sct_gpu.settings import Settings, check_positive
 
 _COLUMNS = [
@@ -130,7 +127,7 @@ class SCTModel:
         Parameters
         ----------
         counts
-            Anything that `sct_gpu.fit` takes. Genes are matched by name where both sides have names.
+            Anything that `sct_gpu.fit` takes. Genes are matched by identifier or name where both sides have them.
         genes
             Names, positions among the model's genes, or a mask of them. By default the variable genes,
             in the order of the columns of `counts`.
@@ -143,9 +140,14 @@ class SCTModel:
         The other parameters are those of `sct_gpu.pp.sctransform`.
         """
         settings = Settings(backend, n_jobs, chunk_size, progress, self._fitted.options.round_counts)
-        with matched(self._fitted, counts, layer, obs, depth_key) as (opened, match, key):
-            columns = match.requested_columns(genes)
-            stream, population = placed(opened, match, key, settings, len(columns))
+        with open_counts(counts, layer, settings, obs) as found:
+            fitted = self._fitted
+            if found.normalization is not None and found.normalization.fitted.id == fitted.id:
+                fitted = found.normalization.named_as_now
+            wanted = None if genes is None else model_positions(fitted, genes)
+            width = len(fitted.variable_genes if wanted is None else wanted)
+            stream, match, population = apply_model(fitted, found, _depth_key(depth_key, obs), settings, width)
+            columns = match.variable_columns() if wanted is None else match.required_columns(wanted)
             return stream.collect("residuals", [residual_output(match, population, columns)])[0]
 
     def corrected_counts(
@@ -168,8 +170,8 @@ class SCTModel:
         if target_depth is not None:
             check_positive("target_depth", target_depth)
         settings = Settings(backend, n_jobs, chunk_size, progress, self._fitted.options.round_counts)
-        with matched(self._fitted, counts, layer, obs, depth_key) as (opened, match, key):
-            stream, population = placed(opened, match, key, settings, 0)
+        with open_counts(counts, layer, settings, obs) as found:
+            stream, match, population = apply_model(self._fitted, found, _depth_key(depth_key, obs), settings, 0)
             return stream.collect("corrected counts", [corrected_output(match, population, target_depth, False)])[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -179,38 +181,24 @@ class SCTModel:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what `save` wrote, or the model in a normalized `.h5ad`."""
-        return cls(Fitted.from_record(model_files.read_record(Path(path))))
+        record, var = model_files.read_record(Path(path))
+        fitted = Fitted.from_record(record)
+        return cls(
+            fitted if var is None else named_as_in(var, fitted, genes_of_var(var, fitted, record["format_version"]))
+        )
 
     @classmethod
     def from_anndata(cls, adata: AnnData) -> Self:
-        """The model that `sct_gpu.pp.sctransform` stored."""
-        return cls(Fitted.from_record(require_record(adata)))
+        """The model that `sct_gpu.pp.sctransform` stored, with the names that its genes have now."""
+        return cls(require_normalization(adata).named_as_now)
+
+
+def _depth_key(depth_key: str | None, obs: pd.DataFrame | None) -> str | None:
+    """The `obs` of a normalized object brings its depths."""
+    return DEPTH if depth_key is None and obs is not None and DEPTH in obs else depth_key
 
 
 def fitted_of(model: SCTModel) -> Fitted:
     if not isinstance(model, SCTModel):
         raise ValueError(f"model must be an SCTModel, not a {type(model).__name__}. Read a file with SCTModel.load.")
     return model._fitted
-
-
-@contextmanager
-def matched(
-    fitted: Fitted, data: Any, layer: str | None, obs: pd.DataFrame | None, depth_key: str | None
-) -> Iterator[tuple[Counts, GeneMatch, str | None]]:
-    """The counts, their genes' places in the model, and the column that gives their depths."""
-    with open_counts(data, layer, obs) as counts:
-        match = match_genes(fitted, counts.var, counts.source.shape[1])
-        if depth_key is None and counts.normalized and counts.obs is not None and DEPTH in counts.obs:
-            depth_key = DEPTH
-        else:
-            depth_key = depth_key or fitted.options.depth_key
-            report_missing(match, depth_key is not None)
-        yield counts, match, depth_key
-
-
-def placed(
-    counts: Counts, match: GeneMatch, depth_key: str | None, settings: Settings, width: int
-) -> tuple[Stream, Population]:
-    """`width` is the number of residual columns wanted; without any, covariates are not needed."""
-    stream = open_stream(counts.source, settings, width)
-    return stream, place_cells(stream, match, counts.obs, depth_key, covariates=width > 0)

@@ -1,60 +1,23 @@
-"""A fitted model applied to cells: their depths, residuals and corrected counts."""
+"""A fitted model applied to cells: their residuals and corrected counts."""
 
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import pandas as pd
 
 from sct_gpu.backends.arrays import column_of_gene
 from sct_gpu.backends.protocol import Array, Backend, Cells, Columns, Csr, Genes, Host
 from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.outputs import DenseOutput, SparseOutput
-from sct_gpu.engine.stream import Stream
-from sct_gpu.engine.sums import cells_of, row_totals, uploaded
-from sct_gpu.messages import some_of, warn
-from sct_gpu.model.annotations import codes_among, complete_column, given_depths
-from sct_gpu.model.covariates import design_matrix
+from sct_gpu.engine.sums import cells_of, uploaded
+from sct_gpu.messages import warn
 from sct_gpu.model.fitted import Fitted
 from sct_gpu.model.matching import GeneMatch
 from sct_gpu.model.negbinom import mean_factors
-from sct_gpu.model.population import Population, check_given_depths
+from sct_gpu.model.population import Population, check_target_depth
 from sct_gpu.model.tables import abundant_genes, take_genes
 
-MOST_MISSING_SHARE = 0.01
 SHALLOW_RATIO = 3
-
-
-def report_missing(match: GeneMatch, depth_is_given: bool) -> None:
-    missing, means = match.missing, match.fitted.pooled("mean")
-    if not missing.any():
-        return
-    share = means[missing].sum() / means.sum()
-    names = match.fitted.names[missing][np.argsort(-means[missing], kind="stable")]
-    summary = (
-        f"The counts lack {missing.sum():,} of the model's {len(missing):,} genes ({some_of(names)}), "
-        f"which held {share:.1%} of its counts"
-    )
-    if share > MOST_MISSING_SHARE and not depth_is_given:
-        raise ValueError(f"{summary}, so depths would be too low. Restore them, or give the depths with depth_key=.")
-    warn(f"{summary}. {np.isfinite(match.fitted.rank[missing]).sum():,} of them are variable.")
-
-
-def place_cells(
-    stream: Stream, match: GeneMatch, obs: pd.DataFrame | None, depth_key: str | None, covariates: bool = True
-) -> Population:
-    """Makes one pass, which also checks the counts. Depth counts the model's genes only."""
-    fitted, n_cells = match.fitted, stream.shape[0]
-    sample = np.zeros(n_cells, np.int32)
-    if fitted.options.split_by is not None:
-        sample = codes_among(complete_column(obs, fitted.options.split_by, "split_by"), fitted.samples)
-    design = design_matrix(fitted.covariates if covariates else [], obs, n_cells)
-    depth = None if depth_key is None else given_depths(obs, depth_key)
-    known = (match.model_gene >= 0) | match.ambiguous
-    totals = row_totals(stream, None if known.all() else known)
-    if depth is not None:
-        check_given_depths(depth, totals, str(depth_key))
-    return Population.without_empty(sample, len(fitted.samples), totals if depth is None else depth, design)
 
 
 def residual_columns(match: GeneMatch, columns: Host) -> Columns:
@@ -117,9 +80,13 @@ def corrected_output(
 ) -> SparseOutput:
     match.require_clear()
     if target_depth is None:
-        _warn_of_shallow(match.fitted)
         target_depth = match.fitted.target_depth
+        check_target_depth(population.depth, target_depth)
+        _warn_of_shallow(match.fitted)
     genes = take_genes(match.fitted.at_depth(target_depth), match.model_gene)
+    if match.other_features.any():  # a mean that does not grow with depth leaves a count as it is
+        tilt = genes.tilt if genes.tilt.size else np.zeros(genes.table.shape[:2], np.float32)
+        genes = genes._replace(tilt=np.where(match.other_features, np.float32(-1), tilt))
     abundant = abundant_genes(genes)
     prepare = partial(_prepare_corrected, population.cells(target_depth, covariates=False), genes, abundant, logged)
     return SparseOutput(prepare, int(np.diff(abundant.offsets).max()), prepare_in_place=prepare)

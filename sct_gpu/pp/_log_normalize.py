@@ -11,10 +11,9 @@ from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.outputs import SparseOutput
 from sct_gpu.engine.sums import row_totals
-from sct_gpu.io.changes import Changes, apply_changes, editable
-from sct_gpu.io.inputs import aligned_counts, counts_in
-from sct_gpu.io.record import COUNTS_LAYER
-from sct_gpu.pp._placement import Placement
+from sct_gpu.io.changes import apply_changes, editable
+from sct_gpu.model.finding import Search, find_counts
+from sct_gpu.pp._placement import moving_counts_out_of_x
 from sct_gpu.settings import Settings, check_positive
 from sct_gpu.stats.variability import size_factors
 
@@ -56,15 +55,12 @@ def log_normalize(
         raise ValueError(f"Layer {LAYER!r} is where the result goes. Keep the raw counts under another name.")
     settings = Settings(backend, n_jobs, chunk_size, None, round_counts)
     with editable(adata, copy) as own:
-        placement = Placement.plan(own, layer, "log1p", settings)
-        counts = counts_in(own, None) if placement.source is None else aligned_counts(own, placement.source)
-        stream = open_stream(counts.source, settings)
-        placement.require_free_layer(own, stream, settings)
-        scale = size_factors(row_totals(stream), target_sum)
+        with find_counts(own, layer, settings, Search(follows_record=False)) as found:
+            counts, into_x = found.counts.of_var(), layer is None and not own.isbacked
+            changes = moving_counts_out_of_x(own, settings) if into_x and counts.layer is None else {}
+            stream = open_stream(counts.source, settings)
+            scale = size_factors(row_totals(stream), target_sum)
         (logged,) = stream.collect("logarithms", [SparseOutput(partial(_prepare, scale))])
-        changes: Changes = {("layers", LAYER): logged}
-        if placement.output == "X":
-            changes = {} if COUNTS_LAYER in own.layers else {("layers", COUNTS_LAYER): own.X}
-            changes |= {("X", None): logged, ("uns", "log1p"): {"base": None}}
+        changes |= {("X", None): logged, ("uns", "log1p"): {"base": None}} if into_x else {("layers", LAYER): logged}
         apply_changes(own, changes)
     return own if copy else None

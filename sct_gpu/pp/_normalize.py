@@ -4,28 +4,29 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-import numpy as np
+import pandas as pd
 
 from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.outputs import Output, with_row_lengths
 from sct_gpu.engine.stream import Stream
 from sct_gpu.io.changes import REMOVED, Changes, apply_changes
-from sct_gpu.io.inputs import Counts, aligned, columns_in, counts_in, table_of
-from sct_gpu.io.record import DEPTH, KEY, RESIDUALS, Annotated, find_record
+from sct_gpu.io.record import KEY, RESIDUALS, Annotated, Stamp, table_of
 from sct_gpu.messages import stage
 from sct_gpu.model.annotations import gene_mask
+from sct_gpu.model.applying import Applied, FoundCounts, apply_model
+from sct_gpu.model.finding import Search, find_counts
 from sct_gpu.model.fitted import Fitted
-from sct_gpu.model.fitting import Fit, fit_stream
-from sct_gpu.model.matching import FINGERPRINT, GeneMatch, match_genes
+from sct_gpu.model.fitting import fit_counts
+from sct_gpu.model.normalization import hash_of_columns
 from sct_gpu.model.options import FitOptions
 from sct_gpu.model.sct_model import fitted_of
-from sct_gpu.model.transform import corrected_output, place_cells, report_missing, residual_output
-from sct_gpu.pp._placement import Placement
+from sct_gpu.model.transform import corrected_output, residual_output
+from sct_gpu.pp._keys import cell_changes, gene_changes
+from sct_gpu.pp._placement import Placement, check_key_added
 from sct_gpu.settings import Settings, check_choice, check_positive
 
 Corrected = Literal["log1p", "counts"] | None
-PARAMETERS = "theta", "intercept", "slope", "gmean"
 
 Produce = Callable[[Stream, Sequence[str], Sequence[Output]], list[Any]]
 """Computes outputs, given their paths within an AnnData."""
@@ -36,10 +37,15 @@ class Request:
     options: FitOptions
     settings: Settings
     layer: str | None
+    key_added: str | None
     corrected: Corrected
     target_depth: float | None
     store_residuals: bool
     model: Fitted | None
+
+    @property
+    def search(self) -> Search:
+        return Search(follows_record=False, overwrites_x=self.key_added == "X")
 
     @classmethod
     def pick(cls, arguments: Mapping[str, Any]) -> Self:
@@ -50,6 +56,7 @@ class Request:
             arguments["target_depth"],
         )
         check_choice("corrected", corrected, ("log1p", "counts", None))
+        check_key_added(arguments["key_added"], corrected)
         if target_depth is not None:
             check_positive("target_depth", target_depth)
             if corrected is None:
@@ -64,105 +71,86 @@ class Request:
             )
         run = {name: arguments[name] for name in ("backend", "n_jobs", "chunk_size", "progress")}
         settings = Settings(**run, round_counts=options.round_counts)
-        return cls(options, settings, arguments["layer"], corrected, target_depth, arguments["store_residuals"], model)
+        places = arguments["layer"], arguments["key_added"]
+        return cls(options, settings, *places, corrected, target_depth, arguments["store_residuals"], model)
 
 
 def in_memory(stream: Stream, _paths: Sequence[str], outputs: Sequence[Output]) -> list[Any]:
     return stream.collect("outputs", outputs)
 
 
-def _fit_or_apply(
-    stream: Stream, counts: Counts, request: Request, options: FitOptions, measure_corrected: bool = False
-) -> Fit:
-    if request.model is None:
-        return fit_stream(stream, counts.obs, counts.var, options, measure_corrected)
-    match = match_genes(request.model, counts.var, stream.shape[1])
-    report_missing(match, options.depth_key is not None)
-    population = place_cells(stream, match, counts.obs, options.depth_key)
-    population.warn_of_empty()
-    return Fit(replace(request.model, options=options), population)
-
-
-def _gene_changes(match: GeneMatch) -> Changes:
-    fitted, genes = match.fitted, match.model_gene
-    is_same = np.array_equal(genes, np.arange(fitted.n_genes))
-
-    def by_column(values: Host, absent: Any = np.nan) -> Host:
-        """Genes last. Tables of many samples are shared with the model, read-only, rather than copied."""
-        if not is_same or values.ndim == 1:
-            return np.where(genes >= 0, values[..., genes], absent)
-        shared = values.view()
-        shared.flags.writeable = False
-        return shared
-
-    split, options = fitted.options.split_by is not None, fitted.options
-    changes: Changes = {
-        ("var", "highly_variable"): np.isfinite(by_column(fitted.rank)),
-        ("var", "highly_variable_rank"): by_column(fitted.rank),
-        ("var", FINGERPRINT): by_column(fitted.pooled("residual_variance")),
-        ("var", "highly_variable_nbatches"): by_column(fitted.n_votes, 0) if split or options.batch_key else REMOVED,
-    }
-    for name in PARAMETERS:
-        table = fitted.tables[name]
-        changes["var", f"sct_{name}"] = REMOVED if split else by_column(table[0])
-        changes["varm", f"sct_{name}"] = by_column(table).T if split else REMOVED
-    return changes
+def _fit_or_apply(counts: FoundCounts, var: pd.DataFrame, request: Request, held: bool) -> tuple[Applied, Host | None]:
+    """On the genes of `var`. Also returns the lengths of the rows of corrected counts, if the fit found them."""
+    options, settings, width = request.options, request.settings, request.options.block_width(len(var))
+    n_columns = min(options.n_top_genes or len(var), len(var))
+    room = (4 * n_columns * request.store_residuals, int(request.corrected is not None)) if held else None
+    in_var, corrected_lengths = counts.columns_in_var(), None
+    if request.model is not None:
+        # As in a first call: by the columns of obs as they are now.
+        fresh, model = replace(counts, normalization=None), replace(request.model, options=options)
+        applied = apply_model(model, fresh, options.depth_key, settings, width)
+        applied.population.warn_of_empty()
+    else:
+        if in_var is not None:  # all of raw's genes make the depths and the fit, and var's genes get outputs
+            options = replace(options, mask_var=(in_var >= 0) & gene_mask(options.mask_var, var, len(var))[in_var])
+        will_correct = request.corrected is not None and request.target_depth is None
+        fit = fit_counts(counts, options, settings, room, will_correct)
+        applied = fit.applied_to(counts, settings, width)
+        if held and in_var is None and applied.stream is fit.stream and not fit.stream.is_lazy:
+            corrected_lengths = fit.corrected_lengths
+    if in_var is not None:
+        stream = open_stream(counts.of_var().source, settings, width)
+        applied = Applied(stream, applied.match.rearranged(in_var, len(var)), applied.population)
+    return applied, corrected_lengths
 
 
 def _stale_pca(adata: Annotated) -> Changes:
-    if find_record(adata) is None or adata.uns.get("pca", {}).get("params", {}).get("obsm") != RESIDUALS:
+    if adata.uns.get("pca", {}).get("params", {}).get("obsm") != RESIDUALS:
         return {}
     return dict.fromkeys([("obsm", "X_pca"), ("varm", "PCs"), ("uns", "pca")], REMOVED)
 
 
+def _record(
+    applied: Applied, request: Request, placement: Placement, var: pd.DataFrame, columns: Host
+) -> dict[str, Any]:
+    fitted = applied.match.fitted
+    record = fitted.to_record()
+    record["genes"], record["backend"] = var.index.to_numpy(object)[columns], applied.stream.backend.name
+    record["storage"] = placement.to_record() | {"columns": applied.match.model_gene[columns]}
+    record["params"] |= {
+        "layer": request.layer,
+        "key_added": request.key_added,
+        "corrected": request.corrected,
+        "target_depth": float(request.target_depth or fitted.target_depth),
+        "store_residuals": request.store_residuals,
+    }
+    return record
+
+
 def normalize(adata: Annotated, request: Request, produce: Produce = in_memory) -> None:
     """Changes `adata` only once everything has been computed."""
-    options, settings, var = request.options, request.settings, table_of(adata.var)
-    placement = Placement.plan(adata, request.layer, request.corrected, settings)
-    counts = counts_in(adata, placement.source)
-    n_columns = min(options.n_top_genes or len(var), len(var))
-    stream = open_stream(counts.source, settings, options.block_width(counts.source.shape[1]))
-    if produce is in_memory:
-        stream.require_room(4 * n_columns * request.store_residuals, placement.output is not None)
-    placement.require_free_layer(adata, stream, settings)
+    var = table_of(adata.var)
+    with find_counts(adata, request.layer, request.settings, request.search) as found:
+        placement = Placement.plan(adata, found, request.layer, request.key_added, request.corrected, request.settings)
+        applied, corrected_lengths = _fit_or_apply(found.counts, var, request, held=produce is in_memory)
 
-    if (column := columns_in(var, counts)) is None:
-        held = placement.output is not None and produce is in_memory and not stream.is_lazy
-        measure_corrected = held and request.target_depth is None
-        fitted, population, corrected_lengths = _fit_or_apply(stream, counts, request, options, measure_corrected)
-    else:  # all of raw's genes make the depths and the fit, and var's genes get outputs
-        mask = (column >= 0) & gene_mask(options.mask_var, var, len(var))[column]
-        fitted, population, corrected_lengths = _fit_or_apply(
-            stream, counts, request, options if request.model else replace(options, mask_var=mask)
-        )
-        stream = open_stream(aligned(counts, var).source, settings, options.block_width(len(var)))
-
-    match, logged = match_genes(fitted, var, len(var)), request.corrected == "log1p"
+    stream, match, population = applied
     columns = match.variable_columns()
     outputs: dict[str, Output] = {}
     with stage("outputs"):
         if request.store_residuals:
             outputs[f"obsm/{RESIDUALS}"] = residual_output(match, population, columns)
-        corrected_path = "X" if placement.output == "X" else f"layers/{placement.output}"
         if placement.output is not None:
-            corrected = corrected_output(match, population, request.target_depth, logged)
-            outputs[corrected_path] = (
+            corrected = corrected_output(match, population, request.target_depth, request.corrected == "log1p")
+            outputs[placement.path] = (
                 corrected if corrected_lengths is None else with_row_lengths(corrected, corrected_lengths)
             )
     results = dict(zip(outputs, produce(stream, list(outputs), list(outputs.values())) if outputs else (), strict=True))
 
     with stage("annotation"):
-        changes, storage = placement.changes(adata, results.get(corrected_path), logged)
-        record = fitted.to_record()
-        record["genes"], record["backend"] = var.index.to_numpy(object)[columns], stream.backend.name
-        record["storage"] = storage | {"n_cells": adata.n_obs, "columns": match.model_gene[columns]}
-        record["params"] |= {
-            "layer": request.layer,
-            "corrected": request.corrected,
-            "target_depth": float(request.target_depth or fitted.target_depth),
-            "store_residuals": request.store_residuals,
-        }
-        changes |= _gene_changes(match) | _stale_pca(adata)
+        stamp = Stamp(match.fitted.id, hash_of_columns(match.model_gene[columns]), placement.x_holds)
+        changes = placement.changes(results.get(placement.path)) | _stale_pca(adata) | gene_changes(match)
+        changes |= cell_changes(table_of(adata.obs), match.fitted, population.depth, stamp)
         changes["obsm", RESIDUALS] = results.get(f"obsm/{RESIDUALS}", REMOVED)
-        changes["obs", DEPTH], changes["uns", KEY] = population.depth, record
+        changes["uns", KEY] = _record(applied, request, placement, var, columns)
         apply_changes(adata, changes)

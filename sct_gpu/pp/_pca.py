@@ -1,5 +1,6 @@
 """`sct_gpu.pp.pca`."""
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -8,41 +9,51 @@ from anndata import AnnData
 
 from sct_gpu.backends import BackendName
 from sct_gpu.backends.protocol import Host
-from sct_gpu.engine.opening import open_stream
-from sct_gpu.engine.stream import Stream
 from sct_gpu.io.changes import apply_changes, editable
-from sct_gpu.io.inputs import raw_counts, table_of
-from sct_gpu.io.loading import dense_on_host, dense_rows
-from sct_gpu.io.record import DEPTH, RESIDUALS, Annotated, require_record
-from sct_gpu.messages import some_of
-from sct_gpu.model.fitted import Fitted
-from sct_gpu.model.matching import GeneMatch, match_genes
-from sct_gpu.model.pca import dense_pca, streamed_pca
-from sct_gpu.model.population import Population
-from sct_gpu.model.transform import place_cells, residual_output
-from sct_gpu.pp._spot_check import some_rows
+from sct_gpu.io.files import PathLike
+from sct_gpu.io.record import DEPTH, KEY, RESIDUALS, Annotated, table_of
+from sct_gpu.model.applying import apply_model
+from sct_gpu.model.finding import find_counts
+from sct_gpu.model.fitting import fit_counts
+from sct_gpu.model.matching import GeneMatch, match_genes, match_some_genes
+from sct_gpu.model.normalization import Normalization, find_normalization, require_normalization
+from sct_gpu.model.options import FitOptions, Mask
+from sct_gpu.model.pca import dense_pca, dense_scores, streamed_pca, streamed_scores
+from sct_gpu.model.reference import Reference
+from sct_gpu.model.stored_residuals import FLAGS, FromCounts, chosen_genes, pca_input, stored_columns
 from sct_gpu.settings import Settings, check_count
+
+DEFAULT_COMPONENTS = 50
+# scanpy's ingest would project X on the residuals' axes. It looks for this column first, and stops with its name.
+NO_INGEST = "(a PCA of residuals, not of X: map a query with sct_gpu.pp.pca(query, reference=...))"
 
 
 def pca(
     adata: AnnData,
     *,
-    n_comps: int = 50,
+    n_comps: int | None = None,
+    mask_var: Mask = FLAGS,
+    reference: AnnData | PathLike | None = None,
     backend: BackendName = "auto",
     n_jobs: int | None = None,
     chunk_size: int | None = None,
     progress: bool | None = None,
     copy: bool = False,
 ) -> AnnData | None:
-    """The exact PCA of the variable genes' residuals, without holding them.
+    """The exact PCA of the residuals, or their projection on a reference's axes.
 
-    It works from the counts and the stored model. If `obsm["X_sct"]` no longer follows from those, say
-    because genes were dropped since, it works from `obsm["X_sct"]`.
+    Genes in `obsm["X_sct"]` are taken as they stand there, edits included. Others are computed from the counts
+    and the stored model, without holding them.
 
     Parameters
     ----------
     n_comps
-        The number of components, or as many as the data has if that is fewer.
+        The number of components, or as many as the data has if that is fewer. By default 50, or all of the reference's.
+    mask_var
+        The genes to use: a boolean mask, the column of `var` that holds one, or None for all.
+    reference
+        An AnnData or a path that went through `sctransform` and `pca`. Its genes and its model are used, so
+        `adata` needs only raw counts. A sample that a `split_by` reference has not seen gets a model of its own.
 
     The other parameters are those of `sctransform`.
 
@@ -55,60 +66,92 @@ def pca(
     `varm["PCs"]`
         The loadings, zero for other genes. Each component's largest loading is positive.
     `uns["pca"]`
-        `variance`, `variance_ratio` and `params`.
+        `variance`, `variance_ratio` and `params`, and in `sct` what a projection needs. With `reference`, its own.
     """
-    check_count("n_comps", n_comps)
+    if n_comps is not None:
+        check_count("n_comps", n_comps)
+    if reference is not None and not (isinstance(mask_var, str) and mask_var == FLAGS):
+        raise ValueError("The reference has settled the genes. Leave out mask_var, or give it to the reference's PCA.")
     settings = Settings(backend, n_jobs, chunk_size, progress)
+    axes = None if reference is None else Reference.of(reference).first(n_comps)
     with editable(adata, copy) as own:
-        add_pca(own, n_comps, settings)
+        if axes is None:
+            add_pca(own, n_comps or DEFAULT_COMPONENTS, settings, mask_var)
+        else:
+            add_projection(own, axes, settings)
     return own if copy else None
 
 
-def _from_counts(
-    adata: Annotated, fitted: Fitted, genes: Host, settings: Settings
-) -> tuple[Stream, GeneMatch, Population, Host]:
-    counts = raw_counts(adata, None)
-    match = match_genes(fitted, counts.var, counts.source.shape[1])
+def _cells_with_counts(adata: Annotated) -> Host:
+    return table_of(adata.obs)[DEPTH].to_numpy() > 0
+
+
+def _store(adata: Annotated, scores: Any, match: GeneMatch, genes: Host, loadings: Host, summary: Any) -> None:
+    """`match` is that of `var`, and `genes` are the model's genes of the loadings."""
     columns = match.columns_of(genes)
-    if (columns < 0).any():
-        raise ValueError(
-            f"The variable genes {some_of(fitted.names[genes[columns < 0]])} were dropped, and there is no "
-            f"obsm[{RESIDUALS!r}] to take their residuals from. Run sctransform again."
-        )
-    stream = open_stream(counts.source, replace(settings, round_counts=fitted.options.round_counts), len(genes) // 4)
-    return stream, match, place_cells(stream, match, counts.obs, DEPTH), columns
+    in_var = np.zeros((len(match.model_gene), loadings.shape[1]), np.float32)
+    in_var[columns[columns >= 0]] = loadings[columns >= 0]
+    apply_changes(adata, {("obsm", "X_pca"): scores, ("varm", "PCs"): in_var, ("uns", "pca"): summary})
 
 
-def _agrees(stored: Any, stream: Stream, match: GeneMatch, population: Population, columns: Host) -> bool:
-    rows = some_rows(stream.shape[0])
-    expected = stream.only(rows).collect("check", [residual_output(match, population.take(rows), columns)])[0]
-    found = np.concatenate([dense_on_host(dense_rows(stored, slice(row, row + 1))) for row in rows.tolist()])
-    return np.allclose(found, dense_on_host(expected), rtol=1e-3, atol=1e-3)
-
-
-def add_pca(adata: Annotated, n_comps: int, settings: Settings) -> None:
-    record = require_record(adata)
-    fitted, genes, stored = (Fitted.from_record(record), record["storage"]["columns"], adata.obsm.get(RESIDUALS))
-    var = table_of(adata.var)
-    in_var = match_genes(fitted, var, len(var)).columns_of(genes)
-    if stored is not None and dense_rows(stored, slice(0, 1)).shape[1:] != genes.shape:
-        raise ValueError(f"obsm[{RESIDUALS!r}] no longer has the {len(genes):,} columns that uns['sct'] names.")
-    try:
-        job = _from_counts(adata, fitted, genes, settings)
-    except ValueError:
-        if stored is None:
-            raise
-        job = None
-    if job is not None and (stored is None or _agrees(stored, *job)):
-        components, scores = streamed_pca(*job, n_comps)
+def add_pca(
+    adata: Annotated, n_comps: int, settings: Settings, mask_var: Mask = FLAGS, just_written: bool = False
+) -> None:
+    """`just_written` says that nobody can have edited the stored residuals."""
+    normalization = require_normalization(adata)
+    genes = chosen_genes(normalization, mask_var)
+    source = pca_input(normalization, genes, settings, just_written)
+    if isinstance(source, FromCounts):
+        components, scores = streamed_pca(*source.applied, source.columns, n_comps)
     else:
-        components, scores = dense_pca(stored, np.asarray(adata.obs[DEPTH]) > 0, n_comps, settings)
-
-    loadings = np.zeros((len(var), len(components.variance)), np.float32)
-    loadings[in_var[in_var >= 0]] = components.loadings[in_var >= 0]
+        components, scores = dense_pca(
+            source.matrix, _cells_with_counts(adata), n_comps, settings, columns=source.columns
+        )
     summary = {
-        "params": {"zero_center": True, "use_highly_variable": True, "mask_var": "highly_variable", "obsm": RESIDUALS},
+        "params": {"zero_center": True, "mask_var": NO_INGEST, "obsm": RESIDUALS},
         "variance": components.variance,
         "variance_ratio": components.variance / (components.total_variance or 1),
+        KEY: {"model": normalization.fitted.id, "genes": genes, "mean": components.mean},
     }
-    apply_changes(adata, {("obsm", "X_pca"): scores, ("varm", "PCs"): loadings, ("uns", "pca"): summary})
+    _store(adata, scores, normalization.match, genes, components.loadings, summary)
+
+
+def _project_residuals(
+    own: Normalization, genes: Host, reference: Reference, settings: Settings, just_written: bool
+) -> Any:
+    """`genes` are the reference's, as genes of the query's model; -1 for those that it lacks."""
+    present = (genes >= 0) & (~own.match.missing[genes] | (stored_columns(own, genes) >= 0))
+    components = reference.on_genes(present)
+    source = pca_input(own, genes[present], settings, just_written)
+    if isinstance(source, FromCounts):
+        return streamed_scores(components, *source.applied, source.columns)
+    return dense_scores(components, source.matrix, _cells_with_counts(own.adata), settings, source.columns)
+
+
+def _project_counts(adata: Annotated, reference: Reference, own_fit: FitOptions | None, settings: Settings) -> Any:
+    settings = replace(settings, round_counts=reference.fitted.options.round_counts)
+    with find_counts(adata, None, settings) as found:
+        counts, width = found.counts, len(reference.genes)
+        columns = match_some_genes(reference.fitted, counts).columns_of(reference.genes)
+        if own_fit is None:
+            applied = apply_model(reference.fitted, counts, None, settings, width)
+        else:
+            applied = fit_counts(counts, own_fit, settings).applied_to(counts, settings, width)
+        return streamed_scores(reference.on_genes(columns >= 0), *applied, columns[columns >= 0])
+
+
+def add_projection(adata: Annotated, reference: Reference, settings: Settings, just_written: bool = False) -> None:
+    """The query's own residuals serve if they are those that the reference asks for. Otherwise its counts do."""
+    own = find_normalization(adata)
+    if own is not None and own.fitted.id == reference.fitted.id:
+        match, scores = own.match, _project_residuals(own, reference.genes, reference, settings, just_written)
+    else:
+        match = match_genes(reference.fitted, table_of(adata.var), len(adata.var))
+        own_fit = reference.options_for_new_samples(table_of(adata.obs))
+        if own is not None and own_fit is not None and own.fitted.options.gives_residuals_like(own_fit):
+            columns = match.columns_of(reference.genes)
+            genes = np.where(columns >= 0, own.match.model_gene[columns], -1)
+            scores = _project_residuals(own, genes, reference, settings, just_written)
+        else:
+            scores = _project_counts(adata, reference, own_fit, settings)
+    _store(adata, scores, match, reference.genes, reference.components.loadings, deepcopy(reference.summary))

@@ -1,86 +1,106 @@
-"""Where a call finds the raw counts and puts the corrected ones, so that a second call acts like a first."""
+"""Where a call puts its output and leaves the raw counts, so that a second call acts like a first."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
-import numpy as np
-
-from sct_gpu.engine.opening import open_stream
-from sct_gpu.engine.stream import Stream
-from sct_gpu.engine.sums import row_totals
+from sct_gpu.engine.signatures import same_values, unchecked_stream
 from sct_gpu.io.changes import REMOVED, Changes
 from sct_gpu.io.inputs import counts_in
-from sct_gpu.io.record import COUNTS_LAYER, OUTPUT_LAYER, Annotated, counts_layer, find_record
-from sct_gpu.pp._spot_check import x_holds_counts, x_holds_our_output
+from sct_gpu.io.record import COUNTS_LAYER, OUTPUT_LAYER, RAW, X_KEPT, Annotated, put_in_x, storage_of
+from sct_gpu.model.finding import Found, counts_at
+from sct_gpu.model.x_contents import XContents, x_contents
 from sct_gpu.settings import Settings
+
+
+def check_key_added(key_added: Any, corrected: str | None) -> None:
+    if key_added is None:
+        return
+    if not isinstance(key_added, str) or not key_added or "/" in key_added:
+        raise ValueError(f"key_added must be 'X' or a layer's name without a slash, not {key_added!r}.")
+    if key_added in (COUNTS_LAYER, RAW):
+        raise ValueError(f"key_added={key_added!r} is a name for raw counts. Choose another.")
+    if corrected is None:
+        raise ValueError("key_added names the place of the corrected counts, and corrected=None turns them off.")
+
+
+def moving_counts_out_of_x(adata: Annotated, settings: Settings) -> Changes:
+    if COUNTS_LAYER not in adata.layers:
+        return {("layers", COUNTS_LAYER): adata.X}
+    x, layer = (unchecked_stream(counts_in(adata, name).source, settings) for name in (None, COUNTS_LAYER))
+    if not same_values(x, layer):
+        raise ValueError(
+            f"The raw counts in X would move to layers[{COUNTS_LAYER!r}], which already holds something else. "
+            f"If that layer has the raw counts, pass layer={COUNTS_LAYER!r}; otherwise rename it."
+        )
+    return {}
+
+
+def _x_is_our_output(adata: Annotated, found: Found, settings: Settings) -> bool:
+    """Whether the last call moved the counts out of X, and X is still what it put there."""
+    storage = storage_of(adata)
+    was_moved = storage.get("output") == "X" and storage.get("counts_layer") == COUNTS_LAYER
+    if adata.isbacked or not was_moved or COUNTS_LAYER not in adata.layers:
+        return False
+    return (found.x or x_contents(adata, counts_at(adata, COUNTS_LAYER), settings)) is XContents.CORRECTED
 
 
 @dataclass(frozen=True)
 class Placement:
-    source: str | None  # the layer to read; None for X
-    named: str | None  # the layer that the user named
-    output: str | None  # "X", the output layer, or None
-    earlier_output: str | None
-    x_replaced: bool  # X is not the raw counts, because an earlier call moved them
-    restore_x: bool  # and they go back now
-    moved: bool  # the counts layer exists only because of such a move, and the user has not named it
+    output: str | None  # "X", a layer's name, or None
+    preparations: Changes  # to X and the layers, before the output is put in
+    counts_layer: str | None  # where the raw counts are afterwards; None for X
+    moved: bool  # the counts layer exists only because we made it, and the user has not named it
+    x_holds: str  # afterwards, for the cells' stamp
 
     @classmethod
-    def plan(cls, adata: Annotated, layer: str | None, corrected: str | None, settings: Settings) -> "Placement":
-        output = None if corrected is None else "X" if layer is None and not adata.isbacked else OUTPUT_LAYER
-        earlier = {} if (record := find_record(adata)) is None else record["storage"]
-        if layer == OUTPUT_LAYER and OUTPUT_LAYER in (output, earlier.get("output")):
-            raise ValueError(f"Layer {layer!r} is where corrected counts go. Keep the raw counts under another name.")
-        replaced = ours = False
-        if earlier.get("x_replaced") and COUNTS_LAYER in adata.layers:
-            ours = not adata.isbacked and earlier["output"] == "X" and x_holds_our_output(adata, settings)
-            replaced = ours or adata.isbacked or not x_holds_counts(adata, settings)
-        elif earlier and layer is None:
-            counts_layer(adata)  # refuses corrected counts whose raw ones are gone
-        source = COUNTS_LAYER if layer is None and replaced else layer
-        moved = bool(earlier["moved"]) and layer != COUNTS_LAYER if replaced else COUNTS_LAYER not in adata.layers
-        return cls(source, layer, output, earlier.get("output"), replaced, ours and output != "X", moved)
+    def plan(
+        cls,
+        adata: Annotated,
+        found: Found,
+        layer: str | None,
+        key_added: str | None,
+        corrected: str | None,
+        settings: Settings,
+    ) -> Self:
+        """The finder has made sure that X may be overwritten where no `layer` is named."""
+        source, earlier = found.counts.layer, storage_of(adata)
+        output = (
+            None if corrected is None else key_added or ("X" if layer is None and not adata.isbacked else OUTPUT_LAYER)
+        )
+        if output == "X" and adata.isbacked:
+            raise ValueError("X of a backed AnnData cannot be replaced. Leave out key_added, or pass copy=True.")
+        if source is not None and source == output != "X":
+            raise ValueError(f"Layer {source!r} is where corrected counts go. Pass another name as key_added=.")
 
-    def require_free_layer(self, adata: Annotated, stream: Stream, settings: Settings) -> None:
-        """Equal matrices are told by each cell's total under random weights, whatever their layout."""
-        if self.output != "X" or self.x_replaced or COUNTS_LAYER not in adata.layers:
-            return
-        weights = np.random.default_rng(0).integers(1, 1 << 20, stream.shape[1])
-        if settings.round_counts:
-            stream = open_stream(
-                counts_in(adata, None).source, replace(settings, round_counts=False, fractions="allow")
-            )
-        own = row_totals(stream, weights)
-        try:
-            layer = counts_in(adata, COUNTS_LAYER).source
-            other = row_totals(open_stream(layer, replace(settings, round_counts=False, fractions="allow")), weights)
-        except ValueError:
-            other = np.full(len(own), np.nan)
-        if not np.allclose(own, other, rtol=1e-13, atol=0):
-            raise ValueError(
-                f"The raw counts in X would move to layers[{COUNTS_LAYER!r}], which already holds something else. "
-                f"If that layer has the raw counts, pass layer={COUNTS_LAYER!r}; otherwise rename it."
-            )
-
-    def changes(self, adata: Annotated, corrected: Any, logged: bool) -> tuple[Changes, dict[str, Any]]:
-        """The changes to X and the layers, and the part of the record that describes them."""
-        changes: Changes = {}
-        counts = self.source
-        if self.earlier_output == OUTPUT_LAYER:
-            changes["layers", OUTPUT_LAYER] = REMOVED
-        if self.restore_x:
+        changes: Changes = {("layers", OUTPUT_LAYER): REMOVED} if earlier.get("output") == OUTPUT_LAYER else {}
+        moved = bool(earlier.get("moved")) and layer != COUNTS_LAYER
+        if source is None:  # X holds the counts, whatever was there before
+            moved, x_holds = COUNTS_LAYER not in adata.layers, X_KEPT
+        else:
+            x_holds = min(put_in_x(adata), default=X_KEPT)  # of the two, "counts" asks for more care
+        if output == "X":
+            if source is None:
+                changes |= moving_counts_out_of_x(adata, settings)
+            changes["uns", "log1p"] = {"base": None} if corrected == "log1p" else REMOVED
+            return cls(output, changes, source or COUNTS_LAYER, moved, str(corrected))
+        if source is not None and _x_is_our_output(adata, found, settings):
             raw = adata.layers[COUNTS_LAYER]
-            changes["X", None] = raw if self.moved or not hasattr(raw, "copy") else raw.copy()
+            changes["X", None] = raw if moved or not hasattr(raw, "copy") else raw.copy()
             changes["uns", "log1p"] = REMOVED
-            if self.moved:
+            if moved:
                 changes["layers", COUNTS_LAYER] = REMOVED
-            counts = self.named
-        if self.output == "X":
-            if COUNTS_LAYER not in adata.layers:
-                changes["layers", COUNTS_LAYER] = adata.X
-            changes["X", None], counts = corrected, COUNTS_LAYER
-            changes["uns", "log1p"] = {"base": None} if logged else REMOVED
-        elif self.output is not None:
-            changes["layers", self.output] = corrected
-        x_replaced = self.output == "X" or (self.x_replaced and not self.restore_x)
-        return changes, {"counts_layer": counts, "output": self.output, "x_replaced": x_replaced, "moved": self.moved}
+            source, x_holds = layer, X_KEPT
+        return cls(output, changes, source, moved=False, x_holds=x_holds)
+
+    @property
+    def path(self) -> str:
+        """Of the output, within a file."""
+        return "X" if self.output == "X" else f"layers/{self.output}"
+
+    def changes(self, corrected: Any) -> Changes:
+        if self.output is None:
+            return self.preparations
+        return self.preparations | {("X", None) if self.output == "X" else ("layers", self.output): corrected}
+
+    def to_record(self) -> dict[str, Any]:
+        return {"counts_layer": self.counts_layer, "output": self.output, "moved": self.moved}

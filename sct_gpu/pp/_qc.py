@@ -12,9 +12,11 @@ from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.sums import gene_sums
 from sct_gpu.io.changes import Changes, apply_changes, editable
-from sct_gpu.io.inputs import Counts, aligned_counts, table_of
+from sct_gpu.io.inputs import Counts
+from sct_gpu.io.record import table_of
 from sct_gpu.messages import some_of
 from sct_gpu.model.annotations import gene_mask, groups_of
+from sct_gpu.model.finding import find_counts
 from sct_gpu.settings import Settings, check_positive
 
 DEFAULT_METRICS = "log1p_total_counts", "log1p_n_genes_by_counts"
@@ -64,8 +66,8 @@ def qc_metrics(
     `pct_dropout_by_counts`. Totals, means and numbers of genes also get a `log1p_` column.
     """
     settings = Settings(backend, n_jobs, chunk_size, fractions="allow")
-    with editable(adata) as own:
-        counts = aligned_counts(own, layer)
+    with editable(adata) as own, find_counts(own, layer, settings) as found:
+        counts = found.counts.of_var()
         names = [qc_vars] if isinstance(qc_vars, str) else qc_vars
         gene_sets = {name: gene_mask(name, counts.var, own.n_vars, "qc_vars") for name in names}
         cells, genes = _measure(counts, gene_sets, settings)
@@ -76,6 +78,15 @@ def qc_metrics(
 def _far_from_median(values: Host, group: Host, n_mads: float) -> Host:
     distance = (pd.Series(values) - pd.Series(values).groupby(group).transform("median")).abs()
     return (distance > n_mads * distance.groupby(group).transform("median")).to_numpy()
+
+
+def _require_most_counts_kept(outlier: Host, totals: Host) -> None:
+    """Among empty droplets, the outliers are the cells."""
+    if (share := np.nansum(totals[outlier]) / (np.nansum(totals) or 1)) > 0.5:
+        raise ValueError(
+            f"The {outlier.sum():,} outliers hold {share:.0%} of the counts, so most rows may be empty droplets. "
+            "Drop those first, by their totals and without n_mads (in the command, with --min-counts)."
+        )
 
 
 def flag_outliers(
@@ -105,6 +116,8 @@ def flag_outliers(
         group, flagged = groups_of(obs, batch_key, "batch_key", len(obs))[0], np.zeros(len(obs), bool)
         for name in names:
             flagged |= _far_from_median(obs[name].to_numpy(np.float64, na_value=np.nan), group, n_mads)
+        if "total_counts" in obs:
+            _require_most_counts_kept(flagged, obs["total_counts"].to_numpy(np.float64, na_value=np.nan))
         apply_changes(own, {("obs", key_added): flagged})
 
 
@@ -150,8 +163,10 @@ class CellFilter:
         ):
             dropped |= False if least is None else cells[name] < least
             dropped |= False if most is None else cells[name] > most
-        for name in DEFAULT_METRICS if self.n_mads else ():
-            dropped |= _far_from_median(cells[name], group, self.n_mads or 0)
+        if self.n_mads is not None:
+            outlier = np.logical_or(*(_far_from_median(cells[name], group, self.n_mads) for name in DEFAULT_METRICS))
+            _require_most_counts_kept(outlier, cells["total_counts"])
+            dropped |= outlier
         if dropped.all():
             raise ValueError(f"The cell filter drops all {n_cells:,} cells.")
         return np.flatnonzero(~dropped)

@@ -17,6 +17,7 @@ def sctransform(
     adata: AnnData | PathLike | Sequence[PathLike] | Files,
     *,
     layer: str | None = None,
+    key_added: str | None = None,
     flavor: Flavor = "v2",
     n_top_genes: int | None = 3000,
     mask_var: Mask = None,
@@ -53,9 +54,13 @@ def sctransform(
     Parameters
     ----------
     adata
-        Cells x genes. Files are read, and give a new AnnData.
+        Cells x genes. Files are read, and give a new AnnData. If `var["feature_types"]` marks antibodies, guides or
+        controls beside the genes, those take no part and are not corrected.
     layer
         Where the raw counts are, if not in `X`. "raw" means `adata.raw` unless a layer has that name.
+    key_added
+        Where the corrected counts go: "X", whatever it holds, or the name of a layer. By default `X`, or with
+        `layer` or a backed object `layers["sct"]`.
     flavor
         "v2" is Seurat's default. "v1" also fits each gene's slope on depth. "offset" fits nothing: means are
         in proportion to depth, with one `theta`.
@@ -99,7 +104,7 @@ def sctransform(
     seed
         Of the draw. The default is Seurat's.
     model
-        Apply this model instead of fitting one. Genes are matched by name.
+        Apply this model instead of fitting one. Genes are matched by identifier or name.
     backend
         "cuda", "cpu", or "auto", which takes a GPU if there is one.
     n_jobs
@@ -116,8 +121,8 @@ def sctransform(
     None, or the new object. These keys are written:
 
     `X`
-        The corrected counts, float32 CSR, with `uns["log1p"]` if they are logged. With `layer` or a backed
-        object they go to `layers["sct"]` instead.
+        The corrected counts, float32 CSR, with `uns["log1p"]` if they are logged. `key_added` says when they
+        go to a layer instead.
     `layers["counts"]`
         The raw counts that were in `X`, moved, not copied.
     `obsm["X_sct"]`
@@ -125,9 +130,11 @@ def sctransform(
     `var`
         `highly_variable`, `highly_variable_rank`, `residual_variances`, `sct_theta`, `sct_intercept`,
         `sct_slope` and `sct_gmean`. With samples, `highly_variable_nbatches`. With `split_by`, the four
-        parameters are genes x samples arrays in `varm`.
-    `obs["sct_depth"]`
-        The depths used.
+        parameters are genes x samples arrays in `varm`. `sct_gene` is the gene's row in the model. `means`,
+        `dispersions`, `dispersions_norm` and `uns["hvg"]` are for `scanpy.pl.highly_variable_genes`.
+    `obs`
+        `sct_depth` has the depths used, and `sct_model` says which model a cell belongs to. `sct_sample` and
+        `sct_covariate_0`, ... are copies of the columns that the model read.
     `uns["sct"]`
         The options, the back end that ran, and the model.
     """

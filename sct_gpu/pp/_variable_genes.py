@@ -11,8 +11,8 @@ from sct_gpu.backends import BackendName
 from sct_gpu.backends.protocol import Host
 from sct_gpu.engine.opening import open_stream
 from sct_gpu.io.changes import REMOVED, Changes, apply_changes, editable
-from sct_gpu.io.inputs import aligned_counts
 from sct_gpu.model.annotations import groups_of
+from sct_gpu.model.finding import find_counts
 from sct_gpu.model.selection import votes
 from sct_gpu.settings import Settings, check_choice, check_count, check_positive
 from sct_gpu.stats import variability
@@ -125,19 +125,21 @@ def highly_variable_genes(
         check_count(name, 1 if number is None else number)
     for name, value in (("span", span), ("target_sum", target_sum)):
         check_positive(name, 1 if value is None else value)
-    counts, batched = aligned_counts(adata, layer), batch_key is not None
-    batch = groups_of(counts.obs, batch_key, "batch_key", adata.n_obs)[0]
-    stream = open_stream(counts.source, Settings(backend, n_jobs, chunk_size, None, round_counts))
-    if flavor == "seurat":
-        per_batch = variability.binned_dispersions(stream, batch, target_sum, n_bins, batched)
-        table = _seurat_choice(per_batch, n_top_genes, batched)
-    else:
-        if flavor == "dispersion":
-            name, (scores, table) = "dispersions", variability.dispersions(stream, batch)
-        elif flavor == "deviance":
-            name, (scores, table) = "binomial_deviance", variability.binomial_deviances(stream, batch)
+    settings, batched = Settings(backend, n_jobs, chunk_size, None, round_counts), batch_key is not None
+    with find_counts(adata, layer, settings) as found:
+        counts = found.counts.of_var()
+        batch = groups_of(counts.obs, batch_key, "batch_key", adata.n_obs)[0]
+        stream = open_stream(counts.source, settings)
+        if flavor == "seurat":
+            per_batch = variability.binned_dispersions(stream, batch, target_sum, n_bins, batched)
+            table = _seurat_choice(per_batch, n_top_genes, batched)
         else:
-            name, (scores, table) = "variances_norm", variability.standardized_variances(stream, batch, span)
-        table[name] = scores.sum(axis=0) if flavor == "deviance" else scores.mean(axis=0)
-        table |= ranked_choice(scores, n_top_genes or DEFAULT_TOP_GENES, votes_first=flavor != "seurat_v3")
+            if flavor == "dispersion":
+                name, (scores, table) = "dispersions", variability.dispersions(stream, batch)
+            elif flavor == "deviance":
+                name, (scores, table) = "binomial_deviance", variability.binomial_deviances(stream, batch)
+            else:
+                name, (scores, table) = "variances_norm", variability.standardized_variances(stream, batch, span)
+            table[name] = scores.sum(axis=0) if flavor == "deviance" else scores.mean(axis=0)
+            table |= ranked_choice(scores, n_top_genes or DEFAULT_TOP_GENES, votes_first=flavor != "seurat_v3")
     return deliver(adata, table, {"flavor": flavor}, batched=batched, subset=subset, inplace=inplace)

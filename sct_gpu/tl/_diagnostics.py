@@ -9,10 +9,10 @@ from sct_gpu.backends import BackendName
 from sct_gpu.engine.histogram import summarize
 from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.sums import gene_sums, row_totals
-from sct_gpu.io.inputs import open_counts
 from sct_gpu.model import draw
 from sct_gpu.model.abundance import Abundance
 from sct_gpu.model.estimate import estimate_v2
+from sct_gpu.model.finding import open_counts
 from sct_gpu.model.options import SEURAT_SEED
 from sct_gpu.model.population import Population
 from sct_gpu.model.raw import likelihoods
@@ -56,9 +56,11 @@ def poisson_test(
 
     check_count("n_cells", n_cells, 2)
     check_count("min_cells", min_cells, 0)
-    with open_counts(counts, layer) as opened:
+    settings = Settings(backend, n_jobs, chunk_size, None, round_counts)
+    with open_counts(counts, layer, settings) as found:
+        opened = found.only_genes()
         n_genes = opened.source.shape[1]
-        stream = open_stream(opened.source, Settings(backend, n_jobs, chunk_size, None, round_counts), n_genes // 8)
+        stream = open_stream(opened.source, settings, n_genes // 8)
         depth = row_totals(stream)
         cells = np.flatnonzero(depth > 0)
         if len(cells) > n_cells:
@@ -97,8 +99,10 @@ def overdispersion(
     A row per gene: `mean`, `variance`, `gmean`, and `theta`, `intercept` and `converged`. Genes whose
     variance does not exceed their mean are not fitted, and get NaN.
     """
-    with open_counts(counts, layer) as opened:
-        stream = open_stream(opened.source, Settings(backend, n_jobs, chunk_size, None, round_counts))
+    settings = Settings(backend, n_jobs, chunk_size, None, round_counts)
+    with open_counts(counts, layer, settings) as found:
+        opened = found.only_genes()
+        stream = open_stream(opened.source, settings)
         summary, n_cells = summarize(stream), stream.shape[0]
         cells = Population.without_empty(np.zeros(n_cells, np.int32), 1, summary.row_totals(), np.empty((n_cells, 0)))
         histograms = summary.of_sample()

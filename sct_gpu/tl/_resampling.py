@@ -17,12 +17,13 @@ from sct_gpu.engine.chunks import Chunk
 from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.outputs import SparseOutput
 from sct_gpu.engine.sums import row_totals
-from sct_gpu.io.inputs import open_counts
 from sct_gpu.io.loading import stacked
-from sct_gpu.io.record import DEPTH
+from sct_gpu.io.record import DEPTH, own_cell_keys, table_of
 from sct_gpu.io.sources import compress
 from sct_gpu.model.annotations import codes_among, complete_column, given_depths
 from sct_gpu.model.estimate import LN10
+from sct_gpu.model.finding import open_counts
+from sct_gpu.model.normalization import require_normalization
 from sct_gpu.model.sct_model import SCTModel, fitted_of
 from sct_gpu.settings import Settings, check_count, check_positive
 
@@ -70,15 +71,16 @@ def thin(
     check_count("seed", seed, 0)
     if (fraction or 0) > 1:
         raise ValueError(f"fraction must be at most 1, not {fraction}.")
-    with open_counts(counts, layer) as opened:
-        stream = open_stream(opened.source, Settings(backend, n_jobs, chunk_size, None, round_counts))
+    settings = Settings(backend, n_jobs, chunk_size, None, round_counts)
+    with open_counts(counts, layer, settings) as opened:
+        stream = open_stream(opened.source, settings)
         totals = row_totals(stream)
         chance = np.full(len(totals), float(fraction)) if fraction else depth / np.maximum(totals, depth or 1)
         keys = np.random.PCG64(seed).random_raw(len(totals))
         (thinned,) = stream.collect("thinning", [SparseOutput(partial(_prepare_thinning, keys, chance))])
     if opened.obs is None or opened.var is None:
         return thinned
-    return AnnData(thinned, opened.obs.drop(columns=DEPTH, errors="ignore"), opened.var.copy())
+    return AnnData(thinned, opened.obs.drop(columns=own_cell_keys(opened.obs)), opened.var.copy())
 
 
 def _numbers(name: str, values: Any, least: float = 0) -> Host:
@@ -136,15 +138,18 @@ def simulate(
         The new cells' annotations. A model with `split_by` needs that column.
     """
     check_count("seed", seed, 0)
+    sample_obs = obs
     if isinstance(source, AnnData):
-        obs = source.obs if obs is None and depths is None else obs
-        source, own_obs = SCTModel.from_anndata(source), source.obs
-        depths = given_depths(own_obs, DEPTH) if depths is None else depths
+        normalization = require_normalization(source)
+        if obs is None and depths is None:
+            obs, sample_obs = table_of(source.obs), normalization.obs
+        depths = given_depths(table_of(source.obs), DEPTH) if depths is None else depths
+        source = SCTModel(normalization.named_as_now)
     depths = None if depths is None else _numbers("depths", depths).ravel()
     if isinstance(source, SCTModel):
         if depths is None or theta is not None:
             raise ValueError("With a model, pass depths and no theta.")
-        var, parameters = pd.DataFrame(index=fitted_of(source).names), _from_model(source, depths, obs)
+        var, parameters = pd.DataFrame(index=fitted_of(source).names), _from_model(source, depths, sample_obs)
     else:
         source = np.atleast_1d(_numbers("The means", source))
         var, parameters = (
@@ -165,4 +170,4 @@ def simulate(
         return compress(rng.poisson(rate).astype(np.float32))
 
     counts = stacked(map_ordered(draw_block, range(0, n_cells, step), count_threads(n_jobs)))
-    return AnnData(counts, None if obs is None else obs.drop(columns=DEPTH, errors="ignore"), var)
+    return AnnData(counts, None if obs is None else obs.drop(columns=own_cell_keys(obs)), var)

@@ -16,7 +16,7 @@ __all__ = ["RawKernel", "cuda", "get_default_memory_pool", "ndarray"]
 __version__ = "14.1.0"
 EMULATED = True
 
-_FUNCTIONS = """arange ascontiguousarray clip concatenate copyto cumsum exp floor full log1p maximum minimum
+_FUNCTIONS = """arange ascontiguousarray clip concatenate copyto cumsum exp expm1 floor full log1p maximum minimum
 nonzero ones rint sqrt square unique where zeros argsort take tensordot einsum"""
 for _name in _FUNCTIONS.split():
     globals()[_name] = on_device_only(getattr(np, _name))

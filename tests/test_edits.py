@@ -1,0 +1,367 @@
+"""After a user's edit, each function follows it or refuses."""
+
+import anndata as ad
+import dask.array as da
+import formats
+import numpy as np
+import pandas as pd
+import pytest
+import scanpy as sc
+import scipy.sparse as sp
+from support import (
+    assert_is_pca_of,
+    close,
+    dense,
+    normalized,
+    same_contents,
+    same_result,
+    small_counts,
+    to_device,
+    with_counts,
+)
+
+import sct_gpu
+from sct_gpu import SCTModel, experimental, get, pp, tl
+
+READERS = {
+    "sctransform": lambda adata, **options: pp.sctransform(adata, n_top_genes=60, **options),
+    "fit": sct_gpu.fit,
+    "residuals": lambda adata, **options: sct_gpu.fit(small_counts(), round_counts=True).residuals(adata),
+    "log_normalize": pp.log_normalize,
+    "highly_variable_genes": pp.highly_variable_genes,
+    "qc_metrics": lambda adata, **_: pp.qc_metrics(adata),
+    "thin": lambda adata, **options: tl.thin(adata, fraction=0.5, **options),
+    "poisson_test": tl.poisson_test,
+    "overdispersion": tl.overdispersion,
+    "pearson residuals": lambda adata, **_: experimental.pp.normalize_pearson_residuals(adata),
+    "pearson genes": lambda adata, **_: experimental.pp.highly_variable_genes(adata, n_top_genes=9),
+    "pearson pca": lambda adata, **_: experimental.pp.normalize_pearson_residuals_pca(adata, n_comps=2),
+}
+every_reader = pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+
+
+def refused(adata, call, match):
+    before = adata.copy()
+    with pytest.raises(ValueError, match=match):
+        call(adata)
+    same_contents(adata, before)
+
+
+@pytest.fixture(params=["memory", "backed", "lazy h5ad", "lazy zarr", pytest.param("device", marks=pytest.mark.gpu)])
+def stored(request, tmp_path_factory, enable_cuda):
+    """Gives an edited object back as it is held in each way."""
+
+    name = "cells.zarr" if "zarr" in request.param else "cells.h5ad"
+
+    def store(adata):
+        if request.param == "device":
+            cupy, adata = enable_cuda(), adata.copy()
+            adata.X, adata.layers["counts"] = to_device(adata.X), to_device(adata.layers["counts"])
+            adata.obsm["X_sct"] = cupy.asarray(adata.obsm["X_sct"])
+        elif request.param != "memory":
+            path = formats.write(adata, tmp_path_factory.mktemp("edited") / name)
+            adata = ad.read_h5ad(path, "r") if request.param == "backed" else ad.experimental.read_lazy(path)
+            if request.param == "backed":
+                request.addfinalizer(adata.file.close)
+        return adata
+
+    return store
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated")
+
+
+def test_edited_flags(adata, stored):
+    result = normalized(adata, vars_to_regress="score")
+    everything, flags = get.residuals_df(result, result.var_names).to_numpy(), result.var["highly_variable"].to_numpy()
+    fewer = flags & (np.arange(200) % 3 > 0)
+    for edited in (fewer, fewer | (np.arange(200) < 20)):
+        result.var["highly_variable"] = edited
+        pp.pca(own := stored(result), n_comps=4)
+        close(dense(own.varm["PCs"])[edited, :2], assert_is_pca_of(own, everything[:, edited], 4)[:, :2], 1e-3)
+        assert not dense(own.varm["PCs"])[~edited].any()
+        close(get.residuals_df(own), everything[:, edited])
+
+
+def test_mask_var(adata, backend):
+    result = normalized(adata, store_residuals=False)
+    everything, result.var["even"] = get.residuals_df(result, result.var_names).to_numpy(), np.arange(200) % 2 == 0
+    for mask, columns in (("even", np.s_[::2]), (np.arange(200) < 30, np.s_[:30]), (None, np.s_[:])):
+        pp.pca(result, n_comps=3, mask_var=mask, backend=backend)
+        assert_is_pca_of(result, everything[:, columns], 3)
+
+
+@pytest.mark.parametrize("row", [1, 150, 298])
+def test_one_edited_residual(adata, stored, row):
+    result = normalized(adata)
+    result.obsm["X_sct"][row, 7] += 40
+    pp.pca(own := stored(result), n_comps=4)
+    assert_is_pca_of(own, result.obsm["X_sct"], 4)
+    with pytest.raises(ValueError, match="no longer follows from the counts"):
+        pp.pca(own, mask_var=None)
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, sp.csr_matrix, np.float64, lambda z: da.from_array(z, (70, 25))])
+def test_residuals_in_another_container(adata, convert):
+    result = normalized(adata)
+    edited = result.obsm["X_sct"].clip(-1, 1)
+    result.obsm["X_sct"] = pd.DataFrame(edited, result.obs_names) if convert is pd.DataFrame else convert(edited)
+    pp.pca(result, n_comps=3)
+    assert_is_pca_of(result, edited, 3)
+    close(get.residuals_df(result), edited, 0)
+
+
+@pytest.mark.parametrize("edit", [sc.pp.log1p, sc.pp.scale, lambda adata: setattr(adata, "X", adata.X * 2)])
+@pytest.mark.filterwarnings("ignore:zero-centering")
+def test_counts_edited_where_they_stayed(adata, edit):
+    result = normalized(adata, corrected=None)
+    edit(result)
+    assert_is_pca_of(pp.pca(result, n_comps=3, copy=True), result.obsm["X_sct"], 3)
+    refused(result, lambda own: get.residuals_df(own, own.var_names), "Counts must|no longer holds the counts")
+
+
+def test_overwritten_columns_of_obs(adata, stored):
+    result = normalized(adata, split_by="sample", vars_to_regress=["score", "kind"])
+    expected = get.residuals_df(result, result.var_names)
+    result.obs["score"] *= 100
+    result.obs["sample"] = result.obs["sample"].cat.rename_categories({"a": "b", "b": "a"})
+    del result.obs["kind"]
+    own = stored(result)
+    close(get.residuals_df(own, expected.columns), expected)
+    close(SCTModel.from_anndata(own).residuals(own), result.obsm["X_sct"])
+    pp.pca(own, n_comps=3, mask_var=None)
+    assert_is_pca_of(own, expected, 3)
+
+
+@pytest.mark.parametrize("uns_merge", [None, "first", "same", "unique"])
+def test_normalized_apart_then_joined_and_subset(adata, uns_merge):
+    parts = normalized(adata[:150]), normalized(adata[150:], vars_to_regress="score")
+    joined = ad.concat(parts, merge="first", uns_merge=uns_merge)[::3].copy()
+    for call in (pp.pca, get.residuals_df, get.residuals_adata, SCTModel.from_anndata, tl.simulate):
+        refused(joined, call, "not all normalized with one model.*layer='counts', key_added='X'")
+    refused(joined, pp.sctransform, "normalized apart.*layer='counts'.*key_added='X'")
+    expected = normalized(adata[::3])
+    for remedy in ({"layer": "counts", "key_added": "X"}, {"key_added": "X"}):
+        same_result(normalized(joined, **remedy), expected)
+    if uns_merge == "first":
+        close(get.residuals_df(joined[:50], adata.var_names), get.residuals_df(parts[0][::3], adata.var_names))
+
+
+@pytest.mark.parametrize("options", [{}, {"split_by": "sample", "vars_to_regress": "kind", "corrected": "counts"}])
+@pytest.mark.parametrize("merge", ["same", None])
+def test_split_and_rejoined(adata, options, merge):
+    whole = normalized(adata, **options)
+    joined = ad.concat([whole[:100], whole[100:]], merge=merge, uns_merge="same")
+    close(get.residuals_df(joined, adata.var_names), get.residuals_df(whole, adata.var_names))
+    assert_is_pca_of(pp.pca(joined, n_comps=3, copy=True), whole.obsm["X_sct"], 3)
+    same_result(normalized(joined, flavor="v1"), normalized(adata, flavor="v1"))
+
+
+@pytest.mark.parametrize("factor", [2, 1.5])
+def test_new_counts_in_x(adata, stored, factor):
+    result = normalized(adata)
+    result.X = adata.X * factor
+    own = stored(result)
+    for call in (pp.sctransform, sct_gpu.fit):
+        with pytest.raises(ValueError, match=r"pass layer='counts'.*key_added='X'.*copy them to a layer"):
+            call(own, round_counts=True)
+    close(own.X[:] if own.isbacked else own.X, adata.X * factor, 0)
+
+
+def test_both_remedies_for_new_counts(adata):
+    result = normalized(adata)
+    result.X = adata.X * 2
+    refused(result, lambda own: pp.sctransform(own, key_added="X"), "If X holds new counts")
+    same_result(normalized(result, layer="counts", key_added="X"), normalized(adata))
+    result.layers["new"] = result.X
+    same_result(normalized(result, layer="new", key_added="X"), normalized(with_counts(adata, adata.X * 2)))
+
+
+@pytest.mark.parametrize("corrected", ["log1p", "counts"])
+def test_one_edited_entry_of_x_is_not_overwritten(adata, corrected):
+    result = normalized(adata, corrected=corrected)
+    result.X.data[5000] += 1
+    refused(result, pp.sctransform, "it was edited")
+    close(normalized(result, layer="counts").X, result.X, 0)
+
+
+@pytest.mark.parametrize("flavor", ["v2", "v1"])
+def test_our_output_is_known_after_subsetting_and_on_the_other_back_end(adata, stored, flavor):
+    subset = normalized(adata, flavor=flavor, backend="cpu")[::2, ::-2].copy()
+    subset.var_names = "new_" + subset.var_names
+    pp.sctransform(own := stored(subset), n_top_genes=60)
+    same_result(own, normalized(adata[::2, ::-2]))
+
+
+def test_own_log_normalized_values_are_overwritten(adata):
+    result = normalized(adata)
+    pp.log_normalize(result, target_sum=1e4)
+    close(result.X, pp.log_normalize(adata, target_sum=1e4, copy=True).X, 0)
+    same_contents(normalized(result), normalized(adata))
+
+
+@every_reader
+@pytest.mark.parametrize("made_by", ["scanpy", "log1p", "counts"])
+def test_logged_or_corrected_values_are_never_counts(adata, read, made_by):
+    if made_by == "scanpy":
+        sc.pp.log1p(adata)
+    else:
+        adata = normalized(adata, corrected=made_by)
+        del adata.layers["counts"], adata.uns["sct"]
+        adata.uns.pop("log1p", None)
+    refused(adata, lambda own: read(own, round_counts=True), "are logarithms|holds corrected counts")
+
+
+@pytest.mark.parametrize("corrected", ["log1p", "counts"])
+def test_corrected_values_in_a_layer_or_in_raw(adata, corrected):
+    snapshot = normalized(adata, corrected=corrected)
+    snapshot.raw = snapshot
+    refused(snapshot, lambda own: sct_gpu.fit(own, layer="raw", round_counts=True), "logarithms|corrected counts")
+    layered = normalized(adata, corrected=corrected, key_added="mine")
+    refused(layered, lambda own: sct_gpu.fit(own, layer="mine", round_counts=True), "where corrected counts go")
+
+
+@pytest.mark.parametrize("corrected", ["log1p", "counts"])
+def test_raw_counts_put_back_in_x(adata, corrected):
+    result = normalized(adata, corrected=corrected)
+    result.X = result.layers["counts"].copy()
+    same_result(normalized(result), normalized(adata))
+    del result.layers["counts"]
+    same_result(normalized(result), normalized(adata))
+
+
+@every_reader
+def test_the_refusal_names_the_layers_that_hold_counts(adata, read):
+    adata.raw, adata.layers["scaled"] = adata.copy(), -adata.X
+    sc.pp.log1p(adata)
+    refused(adata, read, "whole counts in 'raw': pass layer='raw'")
+
+
+@pytest.mark.parametrize("layer", ["umi", "raw"])
+def test_key_added(adata, layer):
+    adata.var["kept"] = np.arange(200) % 4 > 0 if layer == "raw" else True
+    expected = normalized(adata, mask_var="kept")[:, adata.var["kept"]]
+    adata.raw, adata.layers["umi"] = adata.copy(), adata.X.copy()
+    adata = adata[:, adata.var["kept"]].copy()
+    sc.pp.log1p(adata)
+    result = normalized(adata, layer=layer, key_added="X")
+    same_result(result, expected)
+    assert {"counts", "sct"}.isdisjoint(result.layers)
+    result.var_names = "new_" + result.var_names
+    same_result(normalized(result), expected)
+    named = normalized(adata, layer=layer, key_added="mine")
+    close(named.layers["mine"], expected.X, 1e-6)
+    close(named.X, adata.X, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"key_added": "counts"}, "a name for raw counts"),
+        ({"key_added": "a/b"}, "without a slash"),
+        ({"key_added": "umi", "layer": "umi"}, "is where corrected counts go"),
+        ({"key_added": "X", "corrected": None}, "turns them off"),
+    ],
+)
+def test_key_added_refusals(adata, options, message):
+    adata.layers["umi"] = adata.X.copy()
+    refused(adata, lambda own: pp.sctransform(own, **options), message)
+
+
+def test_renamed_genes(adata, tmp_path):
+    result = normalized(adata)
+    expected = get.residuals_df(result, ["gene3", "gene150"])
+    result = result[:, 2:].copy()
+    result.var_names = result.var_names.str.upper()
+    assert list(get.residuals_df(result, ["GENE3", "GENE150"])) == ["GENE3", "GENE150"]
+    for names in (["GENE3", "GENE150"], ["gene3", "gene150"]):
+        close(get.residuals_df(result, names), expected, 0)
+    for model in (SCTModel.from_anndata(result), SCTModel.load(formats.write(result, tmp_path / "renamed.h5ad"))):
+        assert list(model.genes.index[1:3]) == ["gene1", "GENE2"]
+        close(model.residuals(adata, genes=["GENE3", "GENE150"]), expected)
+
+
+def test_a_query_is_matched_by_identifier(adata):
+    adata.var["gene_ids"] = "ID" + adata.var_names
+    model, query = sct_gpu.fit(adata, n_top_genes=60), adata[:, ::-1].copy()
+    expected = model.residuals(adata)[:, ::-1]
+    query.var_names = adata.var_names  # now those of other genes
+    close(model.residuals(query), expected)
+    query.var_names = pd.Index(query.var.pop("gene_ids").to_numpy())
+    close(model.residuals(query), expected)
+    query.var_names = "other" + query.var_names
+    refused(query, model.residuals, "No gene of the counts .* matches one of the model")
+
+
+@pytest.mark.parametrize("options", [{}, {"flavor": "v1", "mask_var": np.arange(210) > 20}], ids=["v2", "v1"])
+def test_antibodies_beside_the_genes(adata, backend, options, tmp_path):
+    tags = np.random.default_rng(0).poisson(400, (300, 10)).astype("f4")
+    both = ad.AnnData(sp.hstack([sp.csr_matrix(tags), adata.X], "csr"), adata.obs)
+    both.var_names = [*"abcdefghij", *adata.var_names]
+    both.var["feature_types"] = ["Antibody Capture"] * 10 + ["Gene Expression"] * 200
+    alone = normalized(adata, **{key: value[10:] if key == "mask_var" else value for key, value in options.items()})
+    sct_gpu.normalize_file(
+        formats.write(both, tmp_path / "in.h5ad"), tmp_path / "out.h5ad", n_top_genes=60, backend=backend, **options
+    )
+    applied = pp.sctransform(both, model=SCTModel.from_anndata(alone), backend=backend, copy=True)
+    twice = normalized(normalized(both, backend=backend, **options), backend=backend, **options)
+    for result in (twice, ad.read_h5ad(tmp_path / "out.h5ad"), applied):
+        same_result(result[:, 10:], alone)
+        close(result.X[:, :10], np.log1p(tags), 1e-6)
+        assert not result.var["highly_variable"].iloc[:10].any()
+    assert list(tl.overdispersion(both).index) == list(adata.var_names)
+
+
+def test_feature_types_that_do_not_say(adata):
+    adata.var["feature_types"] = "NA"
+    same_result(normalized(adata), normalized(small_counts()))
+    adata.var["feature_types"] = ["RNA", "protein"] * 100
+    refused(adata, pp.sctransform, "does not say which features are genes")
+
+
+def test_empty_droplets(adata, tmp_path):
+    droplets = ad.AnnData(sp.vstack([adata.X, sp.csr_matrix(np.tile(np.eye(200, dtype="f4"), (15, 1)))], "csr"))
+    refused(droplets, pp.sctransform, r"depth, 1, would keep \d\.\d% of the counts.*--min-counts.*target_depth=")
+    source, target = formats.write(droplets, tmp_path / "in.h5ad"), tmp_path / "out.h5ad"
+    with pytest.raises(ValueError, match=r"outliers hold 9\d% of the counts"):
+        sct_gpu.normalize_file(source, target, cell_filter=sct_gpu.CellFilter(n_mads=5))
+    pp.qc_metrics(droplets)
+    refused(droplets, pp.flag_outliers, "empty droplets")
+    assert sct_gpu.normalize_file(source, target, cell_filter=sct_gpu.CellFilter(min_counts=10)).n_cells == 300
+
+
+def test_a_panel_with_its_own_totals(adata):
+    model, panel = sct_gpu.fit(adata, n_top_genes=None), adata[:, ::4].copy()
+    panel.obs["own"], panel.obs["whole"] = dense(panel.X).sum(axis=1), dense(adata.X).sum(axis=1)
+    with pytest.warns(UserWarning, match="lack 150|shared genes' totals over"):
+        scaled, exact = (model.residuals(panel, depth_key=key) for key in ("own", "whole"))
+    assert abs(scaled.mean()) < 0.02
+    close(exact, model.residuals(adata, genes=panel.var_names[model.genes["highly_variable"].iloc[::4]]))
+    panel.obs["own"] += 3  # as with control probes
+    with pytest.warns(UserWarning, match="lack 150"), pytest.raises(ValueError, match="on another scale"):
+        model.residuals(panel, depth_key="own")
+
+
+def test_residuals_adata(adata, stored):
+    result = pp.pca(normalized(adata), n_comps=2, copy=True)
+    result.uns["kind_colors"] = ["#111111", "#222222", "#333333"]
+    found = get.residuals_adata(stored(result), ["gene9", "gene1"])
+    close(found.X, get.residuals_df(result, ["gene9", "gene1"]))
+    close(found.obsm["X_pca"], result.obsm["X_pca"], 0)
+    assert (list(found.var_names), list(found.obs), list(found.obsm)) == (["gene9", "gene1"], [*adata.obs], ["X_pca"])
+    assert list(found.uns["kind_colors"]) == result.uns["kind_colors"]
+    close(get.residuals_adata(result).X, result.obsm["X_sct"], 0)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("options", [{}, {"split_by": "sample"}], ids=str)
+def test_scanpys_plots(adata, options):
+    result = normalized(adata, **options)
+    axes = sc.pl.highly_variable_genes(result, show=False).figure.axes
+    assert [len(dots.get_offsets()) for dots in axes[0].collections] == [60, 140]
+    heat = sc.pl.matrixplot(
+        get.residuals_adata(result, ["gene1", "gene2"]), ["gene1", "gene2"], "kind", return_fig=True
+    )
+    close(
+        heat.values_df, get.residuals_df(result, ["gene1", "gene2"]).groupby(result.obs["kind"], observed=True).mean()
+    )
