@@ -33,6 +33,13 @@ def test_gpu_command_under_emulation(emulator, tmp_path):
     assert "of a copy" in (tmp_path / "gpu.md").read_text()
 
 
+def test_back_ends_are_compared_under_emulation(emulator):
+    flags = ["--cells", 100, "--cells", 120, "--genes", 150, "--depth", 300, "--threads", 2]
+    printed = benchmark("backends", *flags, PYTHONPATH=str(ROOT / "tests" / "emulator"))
+    assert "| negbinom | 100 | 2 |" in printed
+    assert "| then PCA | 120 |" in printed
+
+
 def test_disk_benchmark(tmp_path):
     assert "largest gap on 200 rows" in benchmark(
         "disk", "--cells", 300, "--no-formats", "--folder", tmp_path, "--backend", "cpu"

@@ -55,9 +55,10 @@ def test_files_of_each_format_version(version, tmp_path):
 def test_edited_objects_of_format_version_1():
     stored = ad.read_h5ad(FIXTURES / "format_1.h5ad")
     everything = sct_gpu.get.residuals_df(stored, stored.var_names).to_numpy()
-    renamed = stored[::2, :5:-1].copy()
+    told_apart = np.flatnonzero(~stored.var["residual_variances"].duplicated(keep=False))[:5:-1]
+    renamed = stored[::2, told_apart].copy()
     renamed.var_names = "new_" + renamed.var_names
-    close(sct_gpu.get.residuals_df(renamed, renamed.var_names), everything[::2, :5:-1])
+    close(sct_gpu.get.residuals_df(renamed, renamed.var_names), everything[::2, told_apart])
     repeated = stored.copy()
     repeated.uns["sct"]["model"]["gene_names"][:4] = "twin"
     repeated.var_names = repeated.uns["sct"]["model"]["gene_names"]

@@ -64,7 +64,7 @@ def gene_identifiers(var: pd.DataFrame | None) -> "pd.Index[str] | None":
     """Missing ones are empty. Like other placeholders they repeat, and so match nothing."""
     for key in IDENTIFIER_COLUMNS:
         if var is not None and key in var:
-            return pd.Index(var[key].astype("string").fillna("").to_numpy(object))
+            return pd.Index(var[key].array).astype(str).fillna("")
     return None
 
 
