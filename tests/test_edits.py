@@ -315,8 +315,10 @@ def test_antibodies_beside_the_genes(adata, backend, options, tmp_path):
 def test_feature_types_that_do_not_say(adata):
     adata.var["feature_types"] = "NA"
     same_result(normalized(adata), normalized(small_counts()))
-    adata.var["feature_types"] = ["RNA", "protein"] * 100
-    refused(adata, pp.sctransform, "does not say which features are genes")
+    for types in (["RNA", "protein"], [None, "Antibody Capture"]):
+        adata.var["feature_types"] = pd.Categorical(types * 100)
+        with pytest.raises(ValueError, match="does not say which features are genes"):
+            pp.sctransform(adata)
 
 
 def test_empty_droplets(adata, tmp_path):

@@ -154,6 +154,16 @@ def test_cells_of_one_model_are_used_together(cells, genes, uns_merge):
         assert_is_pca_of(pp.pca(joined, n_comps=3, copy=True), joined.obsm["X_sct"], 3)
 
 
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+def test_a_saved_reference_and_a_query_in_memory_are_used_together(cells, tmp_path, suffix):
+    reference = reference_of(cells, split_by="sample", vars_to_regress=["score", "kind"], mask_var=np.arange(200) > 9)
+    path = formats.write(reference, tmp_path / f"reference.{suffix}")
+    saved = ad.read_h5ad(path) if suffix == "h5ad" else ad.read_zarr(path)
+    expected = get.residuals_df(applied(reference, cells), cells.var_names)
+    for parts in ([saved, applied(reference, cells[400:])], [reference, applied(saved, cells[400:])]):
+        close(get.residuals_df(ad.concat(parts, merge="same", uns_merge="same"), cells.var_names), expected)
+
+
 def test_scanpys_ingest_stops(cells):
     reference = reference_of(cells)
     reference.uns["neighbors"] = {"params": {"n_neighbors": 5, "metric": "euclidean"}}

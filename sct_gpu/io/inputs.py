@@ -48,9 +48,11 @@ class Counts:
 
 def expression_features(var: pd.DataFrame | None, n_features: int) -> Host:
     """A mask of the genes among the features. Features that are all of one type are all taken."""
-    if var is None or FEATURE_TYPES not in var or var[FEATURE_TYPES].nunique() < 2:
+    if var is None or FEATURE_TYPES not in var:
         return np.ones(n_features, bool)
     types = var[FEATURE_TYPES]
+    if types.nunique(dropna=False) < 2 or types.dropna().isin(GENE_EXPRESSION).all():
+        return np.ones(n_features, bool)
     if types.isna().any() or not types.isin(GENE_EXPRESSION).any():
         raise ValueError(
             f"var[{FEATURE_TYPES!r}] holds {some_of(types.unique())}, which does not say which features are genes. "

@@ -9,7 +9,7 @@ import scipy.sparse
 from anndata import AnnData
 
 from sct_gpu.backends.protocol import Host
-from sct_gpu.io.record import DEPTH, KEY, RESIDUALS
+from sct_gpu.io.record import COUNTS_LAYER, DEPTH, KEY, RESIDUALS
 from sct_gpu.model.fitted import Fitted
 from sct_gpu.model.sct_model import SCTModel
 from sct_gpu.pp import sctransform
@@ -56,7 +56,7 @@ def run(
     scaled = np.flatnonzero(kept) if all_residuals else fitted.variable_genes
     residuals = adata.obsm.get(RESIDUALS)
     if residuals is None:
-        residuals = SCTModel(fitted).residuals(adata, genes=scaled, backend=options["backend"])
+        residuals = SCTModel(fitted).residuals(adata, layer=COUNTS_LAYER, genes=scaled, backend=options["backend"])
     corrected = adata.X if kept.all() else adata.X[:, kept]
     return {
         "kept": kept,
