@@ -83,6 +83,18 @@ def test_tables_of_many_samples_are_stored_small_and_whole(tmp_path):
     assert (tmp_path / "model.h5").stat().st_size < 0.6 * sum(table.nbytes for table in tables.values())
 
 
+def test_the_id_tells_models_apart_but_not_runs(adata, backend):
+    def id_of(counts=adata, **options):
+        return fitted_of(sct_gpu.fit(counts, backend=backend, **options)).id
+
+    assert id_of(chunk_size=7) == id_of()
+    shuffled = adata.copy()
+    shuffled.obs["score"] = adata.obs["score"].to_numpy()[::-1]
+    choices = [{}, {"scale": True}, {"center": False}, {"clip": 2}, {"fit_cells": 200}, {"n_top_genes": 9}]
+    choices += [{"vars_to_regress": "score"}, {"counts": shuffled, "vars_to_regress": "score"}, {"counts": adata[1:]}]
+    assert len({id_of(**options) for options in choices}) == len(choices)
+
+
 def test_files_that_are_no_models(adata, tmp_path):
     sct_gpu.fit(adata).save(path := tmp_path / "model.h5")
     (cut := tmp_path / "cut.h5").write_bytes(path.read_bytes()[:3000])

@@ -19,6 +19,18 @@ _LABELS = "gene_names", "gene_ids", "former_names"
 _ARRAYS = "n_cells", "median_depth", "floor", "effects", "mean_effects", "rank", "n_votes", "fit_cells"
 
 
+def short_hash(*parts: Host | str) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.encode() if isinstance(part, str) else np.ascontiguousarray(part).data)
+    return digest.hexdigest()[:12]
+
+
+def _id_of_version_1(model: Mapping[str, Any]) -> str:
+    tables = (model["tables"][name] for name in ("theta", "intercept", "center", "gain"))
+    return short_hash(*tables, model["effects"], model["mean_effects"], model["rank"])
+
+
 @dataclass(frozen=True, eq=False)
 class Fitted:
     options: FitOptions
@@ -38,18 +50,7 @@ class Fitted:
     rank: Host  # per gene, as the next
     n_votes: Host
     fit_cells: Host
-    id: str = ""  # a hash of what decides the residuals; filled in if left out
-
-    def __post_init__(self) -> None:
-        if not self.id:
-            object.__setattr__(self, "id", self._hash())
-
-    def _hash(self) -> str:
-        digest = hashlib.sha256(repr(([*map(str, self.samples)], self.clip, self.options.residual_type)).encode())
-        tables = (self.tables[name] for name in ("theta", "intercept", "center", "gain"))
-        for array in (*tables, self.effects, self.mean_effects, self.rank):
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()[:12]
+    id: str  # tells models apart
 
     @property
     def n_genes(self) -> int:
@@ -107,7 +108,7 @@ class Fitted:
             covariates=[Covariate.from_record(model["covariates"][str(i)]) for i in range(n_covariates)],
             clip=float(model["clip"]),
             tables=StoredTables(model["tables"], model.get("patterns", {}), shape),
-            id=model.get("id", ""),
+            id=_id_of_version_1(model) if record["format_version"] == 1 else model["id"],
             **labels,
             **{name: model[name] for name in _ARRAYS},
         )

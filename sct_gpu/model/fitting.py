@@ -21,7 +21,7 @@ from sct_gpu.model.abundance import Abundance
 from sct_gpu.model.annotations import gene_identifiers, gene_mask, given_depths, groups_of
 from sct_gpu.model.applying import Applied
 from sct_gpu.model.covariates import Covariate, design_matrix, gram_matrix, usable_terms
-from sct_gpu.model.fitted import Fitted
+from sct_gpu.model.fitted import Fitted, short_hash
 from sct_gpu.model.matching import GeneMatch
 from sct_gpu.model.options import FitOptions
 from sct_gpu.model.parameters import Table, offset_parameters, regularize
@@ -114,6 +114,17 @@ def _batch_variances(residuals: _Residuals, population: Population, batch: Host)
     batches = population.regrouped(group, int(voting.sum()))
     sums, _ = residuals.sums(batches, np.zeros(batches.n_samples, np.intp), covariates=False)
     return moments.mean_and_variance(sums.ranked, batches.sizes)[1]
+
+
+def _model_id(
+    options: FitOptions, samples: list[str], cells: Population, tables: Table, drawn: Host, rank: Host
+) -> str:
+    """A hash of what went into the fit. The estimates would not do: their last bits differ from run to run on a GPU."""
+    method = [getattr(options, name) for name in ("flavor", "residual_type", "regress_with")]
+    numbers = np.array([options.theta or 0, options.clip or 0, options.center, options.scale, options.min_cells], float)
+    per_cell = cells.depth.astype(np.float32), cells.design, cells.sample if len(samples) > 1 else ""
+    per_gene = (tables[name] for name in ("mean", "variance", "draw_order"))
+    return short_hash(repr([*method, *samples]), numbers, *per_cell, *per_gene, drawn, rank)
 
 
 class Fit(NamedTuple):
@@ -232,5 +243,6 @@ def _fit(
         rank=rank,
         n_votes=n_votes,
         fit_cells=drawn,
+        id=_model_id(options, samples, population, tables, drawn, rank),
     )
     return Fit(fitted, population, stream, corrected_lengths)

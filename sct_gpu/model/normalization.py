@@ -1,6 +1,5 @@
 """What an object's keys say about its normalization, after whatever the user has done to it since."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,12 +24,12 @@ from sct_gpu.io.record import (
     table_of,
 )
 from sct_gpu.model import version_1
-from sct_gpu.model.fitted import Fitted
+from sct_gpu.model.fitted import Fitted, short_hash
 from sct_gpu.model.matching import GeneMatch, match_genes
 
 
 def hash_of_columns(model_genes: Host) -> str:
-    return hashlib.blake2b(model_genes.astype("<i8").tobytes(), digest_size=4).hexdigest()
+    return short_hash(model_genes.astype("<i8"))
 
 
 def copied_columns(fitted: Fitted) -> dict[str, str]:
