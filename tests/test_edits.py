@@ -23,6 +23,8 @@ from support import (
 import sct_gpu
 from sct_gpu import SCTModel, experimental, get, pp, tl
 
+# Both come from read_lazy: about Zarr's metadata, and in early anndata about an empty array.
+pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated", "ignore:divide by zero encountered in divmod")
 READERS = {
     "sctransform": lambda adata, **options: pp.sctransform(adata, n_top_genes=60, **options),
     "fit": sct_gpu.fit,
@@ -66,9 +68,6 @@ def stored(request, tmp_path_factory, enable_cuda):
         return adata
 
     return store
-
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated")
 
 
 def test_edited_flags(adata, stored):

@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import subprocess
-import tempfile
 import threading
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import numpy as np
 from cupy._array import ndarray, unwrap
 
 HEADER = Path(__file__).parents[1] / "cuda_on_cpu.h"
+CACHE = Path(__file__).parent / "__pycache__"
 GUARD_BYTES = 512
 DTYPES = {
     "float": np.float32,
@@ -46,12 +46,15 @@ def _library(code):
             f'\nextern "C" int launch_{name}(void** values, unsigned blocks, int threads, int reverse) {{'
             f"return emulator::launch([](void** a) {{ {name}({call}); }}, values, blocks, threads, reverse); }}"
         )
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
+    path = CACHE / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
+    if not path.exists():
+        CACHE.mkdir(exist_ok=True)
         flags = "-std=c++17 -O2 -shared -fPIC -ffp-contract=off -U_FORTIFY_SOURCE -fcf-protection=none"
         flags = flags if os.uname().machine == "x86_64" else flags.rpartition(" ")[0]
-        subprocess.run(["c++", *flags.split(), "-x", "c++", "-", "-o", path], input=text.encode(), check=True)
-        return ctypes.CDLL(str(path))
+        draft = path.with_suffix(f".{os.getpid()}")  # another process may be compiling the same
+        subprocess.run(["c++", *flags.split(), "-x", "c++", "-", "-o", draft], input=text.encode(), check=True)
+        draft.replace(path)
+    return ctypes.CDLL(str(path))
 
 
 def _guarded(array, kind):
