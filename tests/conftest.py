@@ -117,3 +117,27 @@ def adata():
     from support import small_counts
 
     return small_counts()
+
+
+@pytest.fixture(params=["memory", "backed", "lazy h5ad", "lazy zarr", pytest.param("device", marks=pytest.mark.gpu)])
+def stored(request, tmp_path_factory, enable_cuda):
+    """Gives an edited object back as it is held in each way."""
+    import anndata as ad
+    import formats
+    from support import to_device
+
+    name = "cells.zarr" if "zarr" in request.param else "cells.h5ad"
+
+    def store(adata):
+        if request.param == "device":
+            cupy, adata = enable_cuda(), adata.copy()
+            adata.X, adata.layers["counts"] = to_device(adata.X), to_device(adata.layers["counts"])
+            adata.obsm["X_sct"] = cupy.asarray(adata.obsm["X_sct"])
+        elif request.param != "memory":
+            path = formats.write(adata, tmp_path_factory.mktemp("edited") / name)
+            adata = ad.read_h5ad(path, "r") if request.param == "backed" else ad.experimental.read_lazy(path)
+            if request.param == "backed":
+                request.addfinalizer(adata.file.close)
+        return adata
+
+    return store

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import anndata as ad
 import numpy as np
 import pandas as pd
+import pytest
 import scipy.sparse as sp
 from sklearn.decomposition import PCA
 
@@ -109,3 +110,10 @@ def same_contents(found, expected, ignore=()):
             np.testing.assert_allclose(found[key], value, rtol=1e-5, atol=1e-5, err_msg=key)
         else:
             np.testing.assert_array_equal(found[key], value, err_msg=key)
+
+
+def refused(adata, call, match):
+    before = adata.copy()
+    with pytest.raises(ValueError, match=match):
+        call(adata)
+    same_contents(adata, before)

@@ -8,66 +8,13 @@ import pandas as pd
 import pytest
 import scanpy as sc
 import scipy.sparse as sp
-from support import (
-    assert_is_pca_of,
-    close,
-    dense,
-    normalized,
-    same_contents,
-    same_result,
-    small_counts,
-    to_device,
-    with_counts,
-)
+from support import assert_is_pca_of, close, dense, normalized, refused, same_result, small_counts
 
 import sct_gpu
-from sct_gpu import SCTModel, experimental, get, pp, tl
+from sct_gpu import SCTModel, get, pp, tl
 
 # Both come from read_lazy: about Zarr's metadata, and in early anndata about an empty array.
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated", "ignore:divide by zero encountered in divmod")
-READERS = {
-    "sctransform": lambda adata, **options: pp.sctransform(adata, n_top_genes=60, **options),
-    "fit": sct_gpu.fit,
-    "residuals": lambda adata, **options: sct_gpu.fit(small_counts(), round_counts=True).residuals(adata),
-    "log_normalize": pp.log_normalize,
-    "highly_variable_genes": pp.highly_variable_genes,
-    "qc_metrics": lambda adata, **_: pp.qc_metrics(adata),
-    "thin": lambda adata, **options: tl.thin(adata, fraction=0.5, **options),
-    "poisson_test": tl.poisson_test,
-    "overdispersion": tl.overdispersion,
-    "pearson residuals": lambda adata, **_: experimental.pp.normalize_pearson_residuals(adata),
-    "pearson genes": lambda adata, **_: experimental.pp.highly_variable_genes(adata, n_top_genes=9),
-    "pearson pca": lambda adata, **_: experimental.pp.normalize_pearson_residuals_pca(adata, n_comps=2),
-}
-every_reader = pytest.mark.parametrize("read", READERS.values(), ids=READERS)
-
-
-def refused(adata, call, match):
-    before = adata.copy()
-    with pytest.raises(ValueError, match=match):
-        call(adata)
-    same_contents(adata, before)
-
-
-@pytest.fixture(params=["memory", "backed", "lazy h5ad", "lazy zarr", pytest.param("device", marks=pytest.mark.gpu)])
-def stored(request, tmp_path_factory, enable_cuda):
-    """Gives an edited object back as it is held in each way."""
-
-    name = "cells.zarr" if "zarr" in request.param else "cells.h5ad"
-
-    def store(adata):
-        if request.param == "device":
-            cupy, adata = enable_cuda(), adata.copy()
-            adata.X, adata.layers["counts"] = to_device(adata.X), to_device(adata.layers["counts"])
-            adata.obsm["X_sct"] = cupy.asarray(adata.obsm["X_sct"])
-        elif request.param != "memory":
-            path = formats.write(adata, tmp_path_factory.mktemp("edited") / name)
-            adata = ad.read_h5ad(path, "r") if request.param == "backed" else ad.experimental.read_lazy(path)
-            if request.param == "backed":
-                request.addfinalizer(adata.file.close)
-        return adata
-
-    return store
 
 
 def test_edited_flags(adata, stored):
@@ -116,7 +63,7 @@ def test_counts_edited_where_they_stayed(adata, edit):
     result = normalized(adata, corrected=None)
     edit(result)
     assert_is_pca_of(pp.pca(result, n_comps=3, copy=True), result.obsm["X_sct"], 3)
-    refused(result, lambda own: get.residuals_df(own, own.var_names), "Counts must|no longer holds the counts")
+    refused(result, lambda own: get.residuals_df(own, own.var_names), "no longer holds the counts")
 
 
 def test_overwritten_columns_of_obs(adata, stored):
@@ -156,115 +103,12 @@ def test_split_and_rejoined(adata, options, merge):
     same_result(normalized(joined, flavor="v1"), normalized(adata, flavor="v1"))
 
 
-@pytest.mark.parametrize("factor", [2, 1.5])
-def test_new_counts_in_x(adata, stored, factor):
-    result = normalized(adata)
-    result.X = adata.X * factor
-    own = stored(result)
-    for call in (pp.sctransform, sct_gpu.fit):
-        with pytest.raises(ValueError, match=r"pass layer='counts'.*key_added='X'.*copy them to a layer"):
-            call(own, round_counts=True)
-    close(own.X[:] if own.isbacked else own.X, adata.X * factor, 0)
-
-
-def test_both_remedies_for_new_counts(adata):
-    result = normalized(adata)
-    result.X = adata.X * 2
-    refused(result, lambda own: pp.sctransform(own, key_added="X"), "If X holds new counts")
-    same_result(normalized(result, layer="counts", key_added="X"), normalized(adata))
-    result.layers["new"] = result.X
-    same_result(normalized(result, layer="new", key_added="X"), normalized(with_counts(adata, adata.X * 2)))
-
-
-@pytest.mark.parametrize("corrected", ["log1p", "counts"])
-def test_one_edited_entry_of_x_is_not_overwritten(adata, corrected):
-    result = normalized(adata, corrected=corrected)
-    result.X.data[5000] += 1
-    refused(result, pp.sctransform, "it was edited")
-    close(normalized(result, layer="counts").X, result.X, 0)
-
-
-@pytest.mark.parametrize("flavor", ["v2", "v1"])
-def test_our_output_is_known_after_subsetting_and_on_the_other_back_end(adata, stored, flavor):
-    subset = normalized(adata, flavor=flavor, backend="cpu")[::2, ::-2].copy()
-    subset.var_names = "new_" + subset.var_names
-    pp.sctransform(own := stored(subset), n_top_genes=60)
-    same_result(own, normalized(adata[::2, ::-2]))
-
-
-def test_own_log_normalized_values_are_overwritten(adata):
-    result = normalized(adata)
-    pp.log_normalize(result, target_sum=1e4)
-    close(result.X, pp.log_normalize(adata, target_sum=1e4, copy=True).X, 0)
-    same_contents(normalized(result), normalized(adata))
-
-
-@every_reader
-@pytest.mark.parametrize("made_by", ["scanpy", "log1p", "counts"])
-def test_logged_or_corrected_values_are_never_counts(adata, read, made_by):
-    if made_by == "scanpy":
-        sc.pp.log1p(adata)
-    else:
-        adata = normalized(adata, corrected=made_by)
-        del adata.layers["counts"], adata.uns["sct"]
-        adata.uns.pop("log1p", None)
-    refused(adata, lambda own: read(own, round_counts=True), "are logarithms|holds corrected counts")
-
-
-@pytest.mark.parametrize("corrected", ["log1p", "counts"])
-def test_corrected_values_in_a_layer_or_in_raw(adata, corrected):
-    snapshot = normalized(adata, corrected=corrected)
-    snapshot.raw = snapshot
-    refused(snapshot, lambda own: sct_gpu.fit(own, layer="raw", round_counts=True), "logarithms|corrected counts")
-    layered = normalized(adata, corrected=corrected, key_added="mine")
-    refused(layered, lambda own: sct_gpu.fit(own, layer="mine", round_counts=True), "where corrected counts go")
-
-
-@pytest.mark.parametrize("corrected", ["log1p", "counts"])
-def test_raw_counts_put_back_in_x(adata, corrected):
-    result = normalized(adata, corrected=corrected)
-    result.X = result.layers["counts"].copy()
-    same_result(normalized(result), normalized(adata))
-    del result.layers["counts"]
-    same_result(normalized(result), normalized(adata))
-
-
-@every_reader
-def test_the_refusal_names_the_layers_that_hold_counts(adata, read):
-    adata.raw, adata.layers["scaled"] = adata.copy(), -adata.X
-    sc.pp.log1p(adata)
-    refused(adata, read, "whole counts in 'raw': pass layer='raw'")
-
-
-@pytest.mark.parametrize("layer", ["umi", "raw"])
-def test_key_added(adata, layer):
-    adata.var["kept"] = np.arange(200) % 4 > 0 if layer == "raw" else True
-    expected = normalized(adata, mask_var="kept")[:, adata.var["kept"]]
-    adata.raw, adata.layers["umi"] = adata.copy(), adata.X.copy()
-    adata = adata[:, adata.var["kept"]].copy()
-    sc.pp.log1p(adata)
-    result = normalized(adata, layer=layer, key_added="X")
-    same_result(result, expected)
-    assert {"counts", "sct"}.isdisjoint(result.layers)
-    result.var_names = "new_" + result.var_names
-    same_result(normalized(result), expected)
-    named = normalized(adata, layer=layer, key_added="mine")
-    close(named.layers["mine"], expected.X, 1e-6)
-    close(named.X, adata.X, 0)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"key_added": "counts"}, "a name for raw counts"),
-        ({"key_added": "a/b"}, "without a slash"),
-        ({"key_added": "umi", "layer": "umi"}, "is where corrected counts go"),
-        ({"key_added": "X", "corrected": None}, "turns them off"),
-    ],
-)
-def test_key_added_refusals(adata, options, message):
-    adata.layers["umi"] = adata.X.copy()
-    refused(adata, lambda own: pp.sctransform(own, **options), message)
+def test_parts_of_two_runs_of_one_fit(adata):
+    first, second = normalized(adata), normalized(adata)
+    second.uns["sct"]["model"]["tables"]["theta"] *= 1 + 1e-15
+    joined = ad.concat([first[:100], second[100:]], merge="same", uns_merge="same")
+    refused(joined, pp.pca, "do not hold the model")
+    same_result(normalized(joined, key_added="X"), first)
 
 
 def test_renamed_genes(adata, tmp_path):

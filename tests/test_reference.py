@@ -56,6 +56,12 @@ def test_any_query_in_any_order_of_genes(cells, backend, options, tmp_path):
     )
 
 
+def test_a_query_with_more_genes_that_was_normalized_by_itself(cells):
+    reference, query = reference_of(cells[:, :120]), cells[400:].copy()
+    expected = pp.pca(query[:, :120], reference=reference, copy=True).obsm["X_pca"]
+    close(pp.pca(normalized(query), reference=reference, copy=True).obsm["X_pca"], expected, 1e-3)
+
+
 def test_a_query_on_the_device(cells, cupy):
     reference, query = reference_of(cells), cells[400:].copy()
     expected = pp.pca(query, reference=reference, backend="cpu", copy=True).obsm["X_pca"]

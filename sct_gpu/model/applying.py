@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sct_gpu.backends.protocol import Host
+from sct_gpu.engine.chunks import NotCountsError
 from sct_gpu.engine.opening import open_stream
 from sct_gpu.engine.stream import Stream
 from sct_gpu.engine.sums import row_totals
@@ -95,7 +96,12 @@ def _model_totals(stream: Stream, match: GeneMatch) -> Host:
 
 
 def _require_unchanged_counts(applied: Applied, depth_was_given: bool) -> None:
-    totals, depth = _model_totals(applied.stream, applied.match), applied.population.depth
+    changed_since = f"{applied.stream.name} no longer holds the counts that were normalized"
+    remedy = "Put them back, or run sctransform again."
+    try:
+        totals, depth = _model_totals(applied.stream, applied.match), applied.population.depth
+    except NotCountsError as error:  # whose advice is for a first call
+        raise ValueError(f"{changed_since}, but values that are no counts. {remedy}") from error
     if depth_was_given:
         check_given_depths(depth, totals, DEPTH)
         return
@@ -103,19 +109,14 @@ def _require_unchanged_counts(applied: Applied, depth_was_given: bool) -> None:
     if not applied.match.missing.any():
         changed |= totals < depth * (1 - ROUNDING)
     if changed.any():
-        raise ValueError(
-            f"{applied.stream.name} no longer holds the counts that were normalized: the totals of "
-            f"{changed.sum():,} cells differ from obs[{DEPTH!r}]. Run sctransform again."
-        )
+        raise ValueError(f"{changed_since}: the totals of {changed.sum():,} cells differ from obs[{DEPTH!r}]. {remedy}")
 
 
-def _report_missing(match: GeneMatch, depth_is_given: bool) -> float:
-    """Returns the share of the model's counts that the missing genes held."""
+def _report_missing(match: GeneMatch, depth_is_given: bool) -> None:
     missing = match.missing
     if not missing.any():
-        return 0.0
-    means = match.fitted.pooled("mean")
-    share = float(means[missing].sum() / means.sum())
+        return
+    means, share = match.fitted.pooled("mean"), match.missing_share
     names = match.fitted.names[missing][np.argsort(-means[missing], kind="stable")]
     summary = (
         f"The counts lack {missing.sum():,} of the model's {len(missing):,} genes ({some_of(names)}), "
@@ -128,13 +129,12 @@ def _report_missing(match: GeneMatch, depth_is_given: bool) -> float:
             "genes may give its own totals, which are then put on the model's scale."
         )
     warn(f"{summary}. {np.isfinite(match.fitted.rank[missing]).sum():,} of them are variable.")
-    return share
 
 
-def _on_the_models_scale(depth: Host, totals: Host, applied: Applied, missing_share: float, key: str) -> Host:
+def _on_the_models_scale(depth: Host, totals: Host, applied: Applied, key: str) -> Host:
     """Given depths that leave out the missing genes, as a panel's do, are replaced by what the model would count."""
     stream, match, _ = applied
-    held = 1 - missing_share
+    held = 1 - match.missing_share
     candidates = totals, row_totals(stream, ~match.other_features), row_totals(stream)
     if any(np.allclose(depth, own, rtol=ROUNDING, atol=0) for own in candidates):
         warn(f"obs[{key!r}] leaves out the missing genes, so depths are the shared genes' totals over {held:.3g}.")
@@ -159,13 +159,13 @@ def apply_model(fitted: Fitted, counts: FoundCounts, depth_key: str | None, sett
 
     depth_key = depth_key or (fitted.options.depth_key if own is None else DEPTH)
     match = match_some_genes(fitted, counts)
-    missing_share = _report_missing(match, depth_key is not None)
+    _report_missing(match, depth_key is not None)
     population = _population(fitted, counts.obs, counts.source.shape[0], width > 0)
     depth = None if depth_key is None else given_depths(counts.obs, depth_key)
     applied = Applied(open_stream(counts.source, settings, width), match, population)
     totals = _model_totals(applied.stream, match)
     if depth is not None:
         check_given_depths(depth, totals, str(depth_key))
-        if missing_share > MAX_MISSING_SHARE:
-            depth = _on_the_models_scale(depth, totals, applied, missing_share, str(depth_key))
+        if match.missing_share > MAX_MISSING_SHARE:
+            depth = _on_the_models_scale(depth, totals, applied, str(depth_key))
     return applied._replace(population=population.with_depths(totals if depth is None else depth))

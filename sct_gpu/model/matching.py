@@ -38,6 +38,12 @@ class GeneMatch:
         lacking[self.model_gene[self.model_gene >= 0]] = False
         return lacking
 
+    @property
+    def missing_share(self) -> float:
+        """Of the model's counts."""
+        means = self.fitted.pooled("mean")
+        return float(means[self.missing].sum() / means.sum())
+
     def rearranged(self, column: Host, n_columns: int) -> "GeneMatch":
         """For other columns, each of which is one of these: `column` gives the new place of each, or -1."""
         source = np.empty(n_columns, np.intp)

@@ -26,6 +26,7 @@ from sct_gpu.io.record import (
 from sct_gpu.model import version_1
 from sct_gpu.model.fitted import Fitted, short_hash
 from sct_gpu.model.matching import GeneMatch, match_genes
+from sct_gpu.model.stored_tables import has_all_estimates
 
 
 def hash_of_columns(model_genes: Host) -> str:
@@ -124,7 +125,9 @@ def _describes_all_cells(record: Mapping[str, Any], adata: Annotated) -> bool:
         return False
     if record["format_version"] == 1:
         return STAMP not in adata.obs and version_1.describes_all_cells(record, adata.n_obs)
-    return {stamp.model for stamp in stamps_of(adata)} == {record["model"].get("id")}
+    model = record["model"]
+    is_whole = has_all_estimates(model.get("tables", {})) and {"effects", "mean_effects"} <= model.keys()
+    return is_whole and {stamp.model for stamp in stamps_of(adata)} == {model.get("id")}
 
 
 def find_normalization(adata: Annotated) -> Normalization | None:

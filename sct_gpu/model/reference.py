@@ -19,7 +19,7 @@ from sct_gpu.model.fitted import Fitted
 from sct_gpu.model.normalization import find_normalization
 from sct_gpu.model.options import FitOptions
 
-MAX_MISSING_SHARE = 0.25
+MAX_MISSING_VARIANCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Reference:
             f"The query lacks {np.count_nonzero(~present):,} of the {len(present):,} genes of the reference's PCA "
             f"({some_of(self.fitted.names[self.genes[~present]])}), which hold {share:.1%} of its variance"
         )
-        if share > MAX_MISSING_SHARE:
+        if share > MAX_MISSING_VARIANCE:
             raise ValueError(
                 f"{summary}. Run sct_gpu.pp.pca on the reference again, with mask_var set to genes that the query has."
             )

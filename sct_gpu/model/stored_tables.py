@@ -11,6 +11,15 @@ import numpy as np
 
 from sct_gpu.backends.protocol import Host
 
+_PARAMETERS = "theta", "intercept", "slope", "raw_theta", "raw_intercept", "raw_slope"
+_ESTIMATED = (*_PARAMETERS, "residual_mean", "residual_variance", "center", "gain")
+
+
+def has_all_estimates(tables: Mapping[str, Any]) -> bool:
+    """Two runs of one fit can differ in the last bits, and `anndata.concat` drops what differs."""
+    entries = [tables.get(name, {}) for name in _ESTIMATED]
+    return all("values" in entry for entry in entries if isinstance(entry, Mapping))
+
 
 class StoredTables(Mapping[str, Host]):
     """Expands each table when it is first asked for."""

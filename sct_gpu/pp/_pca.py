@@ -12,7 +12,7 @@ from sct_gpu.backends.protocol import Host
 from sct_gpu.io.changes import apply_changes, editable
 from sct_gpu.io.files import PathLike
 from sct_gpu.io.record import DEPTH, KEY, RESIDUALS, Annotated, table_of
-from sct_gpu.model.applying import apply_model
+from sct_gpu.model.applying import MAX_MISSING_SHARE, apply_model
 from sct_gpu.model.finding import find_counts
 from sct_gpu.model.fitting import fit_counts
 from sct_gpu.model.matching import GeneMatch, match_genes, match_some_genes
@@ -132,8 +132,11 @@ def _project_counts(adata: Annotated, reference: Reference, own_fit: FitOptions 
     settings = replace(settings, round_counts=reference.fitted.options.round_counts)
     with find_counts(adata, None, settings) as found:
         counts, width = found.counts, len(reference.genes)
-        columns = match_some_genes(reference.fitted, counts).columns_of(reference.genes)
+        match = match_some_genes(reference.fitted, counts)
+        columns = match.columns_of(reference.genes)
         if own_fit is None:
+            if match.missing_share <= MAX_MISSING_SHARE:  # the query's own depths may count genes that the model lacks
+                counts = replace(counts, normalization=None)
             applied = apply_model(reference.fitted, counts, None, settings, width)
         else:
             applied = fit_counts(counts, own_fit, settings).applied_to(counts, settings, width)
