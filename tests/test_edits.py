@@ -13,8 +13,7 @@ from support import assert_is_pca_of, close, dense, normalized, refused, same_re
 import sct_gpu
 from sct_gpu import SCTModel, get, pp, tl
 
-# Both come from read_lazy: about Zarr's metadata, and in early anndata about an empty array.
-pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated", "ignore:divide by zero encountered in divmod")
+pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated")  # from read_lazy
 
 
 def test_edited_flags(adata, stored):

@@ -8,8 +8,7 @@ from support import close, normalized, refused, same_contents, same_result, smal
 import sct_gpu
 from sct_gpu import experimental, pp, tl
 
-# Both come from read_lazy: about Zarr's metadata, and in early anndata about an empty array.
-pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated", "ignore:divide by zero encountered in divmod")
+pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated")  # from read_lazy
 READERS = {
     "sctransform": lambda adata, **options: pp.sctransform(adata, n_top_genes=60, **options),
     "fit": sct_gpu.fit,

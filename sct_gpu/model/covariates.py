@@ -52,7 +52,8 @@ class Covariate:
 
     @classmethod
     def from_record(cls, record: Any) -> Self:
-        return cls(record["column"], list(record["levels"]), float(record["shift"]), float(record["unit"]))
+        levels = [] if record["levels"] is None else list(record["levels"])
+        return cls(record["column"], levels, float(record["shift"]), float(record["unit"]))
 
 
 def design_matrix(covariates: list[Covariate], obs: pd.DataFrame | None, n_cells: int) -> Host:

@@ -26,6 +26,13 @@ def short_hash(*parts: Host | str) -> str:
     return digest.hexdigest()[:12]
 
 
+def _without_empty_arrays(entry: Any) -> Any:
+    """None takes their place, because early anndata 0.12 cannot read them lazily."""
+    if isinstance(entry, Mapping):
+        return {key: _without_empty_arrays(value) for key, value in entry.items()}
+    return None if isinstance(entry, np.ndarray) and not entry.size else entry
+
+
 def _id_of_version_1(model: Mapping[str, Any]) -> str:
     tables = (model["tables"][name] for name in ("theta", "intercept", "center", "gain"))
     return short_hash(*tables, model["effects"], model["mean_effects"], model["rank"])
@@ -89,7 +96,12 @@ class Fitted:
             **{name: getattr(self, name) for name in _ARRAYS},
         }
         params = self.options.as_dict()
-        return {"format_version": FORMAT_VERSION, "backend": self.backend, "params": params, "model": model}
+        return {
+            "format_version": FORMAT_VERSION,
+            "backend": self.backend,
+            "params": params,
+            "model": _without_empty_arrays(model),
+        }
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
@@ -101,6 +113,8 @@ class Fitted:
             key: None if model.get(key) is None else pd.Index(list(model[key])) for key in _LABELS
         }
         n_covariates, shape = len(options.vars_to_regress or ()), (len(model["samples"]), len(model["rank"]))
+        no_terms = np.empty((shape[0], 0, shape[1]), np.float32)
+        if_empty: dict[str, Host] = {"effects": no_terms, "mean_effects": no_terms, "fit_cells": np.empty(0, np.int64)}
         return cls(
             options=options,
             backend=record.get("backend", "cpu"),
@@ -110,5 +124,5 @@ class Fitted:
             tables=StoredTables(model["tables"], model.get("patterns", {}), shape),
             id=_id_of_version_1(model) if record["format_version"] == 1 else model["id"],
             **labels,
-            **{name: model[name] for name in _ARRAYS},
+            **{name: if_empty[name] if model[name] is None else model[name] for name in _ARRAYS},
         )

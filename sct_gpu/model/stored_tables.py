@@ -42,7 +42,8 @@ class StoredTables(Mapping[str, Host]):
         if name not in self._expanded:
             bits = self.stored["patterns"][entry["pattern"]]
             table = np.full(self._shape, entry["elsewhere"][0])
-            table[np.unpackbits(bits, axis=1, count=self._shape[1]).view(bool)] = entry["values"]
+            if entry["values"] is not None:
+                table[np.unpackbits(bits, axis=1, count=self._shape[1]).view(bool)] = entry["values"]
             self._expanded[name] = table
         return self._expanded[name]
 
