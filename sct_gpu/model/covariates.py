@@ -1,7 +1,7 @@
 """Covariates as columns of numbers, and which of them a sample can tell apart."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -46,14 +46,6 @@ class Covariate:
         if self.levels:
             return codes_among(column, self.levels)[:, None] == np.arange(1, len(self.levels))
         return ((column.to_numpy(np.float64) - self.shift) / self.unit)[:, None]
-
-    def to_record(self) -> dict[str, Any]:
-        return {**vars(self), "levels": np.array(self.levels, object)}
-
-    @classmethod
-    def from_record(cls, record: Any) -> Self:
-        levels = [] if record["levels"] is None else list(record["levels"])
-        return cls(record["column"], levels, float(record["shift"]), float(record["unit"]))
 
 
 def design_matrix(covariates: list[Covariate], obs: pd.DataFrame | None, n_cells: int) -> Host:

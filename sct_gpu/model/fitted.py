@@ -1,8 +1,9 @@
 """All that a fit learns, and its stored form. docs/formats.md describes the record."""
 
 import hashlib
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -33,9 +34,23 @@ def _without_empty_arrays(entry: Any) -> Any:
     return None if isinstance(entry, np.ndarray) and not entry.size else entry
 
 
-def _id_of_version_1(model: Mapping[str, Any]) -> str:
+def _from_version_1(model: Mapping[str, Any]) -> dict[str, Any]:
+    """That version has no identifier, and keeps its text in arrays and groups."""
     tables = (model["tables"][name] for name in ("theta", "intercept", "center", "gain"))
-    return short_hash(*tables, model["effects"], model["mean_effects"], model["rank"])
+    names, by_number = model.get("gene_names"), model.get("covariates", {})
+    covariates = (by_number[str(number)] for number in range(len(by_number)))
+    return {
+        **model,
+        "id": short_hash(*tables, model["effects"], model["mean_effects"], model["rank"]),
+        "gene_names": None if names is None else _as_text(names),
+        "samples": _as_text(model["samples"]),
+        "covariates": json.dumps([{**one, "levels": list(one["levels"])} for one in covariates]),
+    }
+
+
+def _as_text(labels: Any) -> str:
+    """JSON. An array of strings comes back from Zarr as another type, which `anndata.concat` takes for a difference."""
+    return json.dumps(list(map(str, np.asarray(labels).tolist())))
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,9 +103,9 @@ class Fitted:
         """Only what AnnData can write, and no user's label as a key."""
         model = {
             "id": self.id,
-            **{key: None if (names := getattr(self, key)) is None else names.to_numpy(object) for key in _LABELS},
-            "samples": np.array(self.samples, object),
-            "covariates": {str(i): covariate.to_record() for i, covariate in enumerate(self.covariates)},
+            **{key: None if (names := getattr(self, key)) is None else _as_text(names) for key in _LABELS},
+            "samples": _as_text(self.samples),
+            "covariates": json.dumps([asdict(covariate) for covariate in self.covariates]),
             "clip": self.clip,
             **stored_form(self.tables),
             **{name: getattr(self, name) for name in _ARRAYS},
@@ -106,23 +121,26 @@ class Fitted:
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         """Of any format version. `anndata.concat` drops empty entries, and those that differ between its inputs."""
-        model = record["model"]
+        model = _from_version_1(record["model"]) if record["format_version"] == 1 else record["model"]
+        samples, covariates = (
+            json.loads(model["samples"]),
+            [Covariate(**one) for one in json.loads(model["covariates"])],
+        )
         params = {k: v.item() if isinstance(v, np.generic) else v for k, v in record["params"].items()}
+        params["vars_to_regress"] = [covariate.column for covariate in covariates]
         options = FitOptions.pick({"n_top_genes": None, "fit_cells": None, "fit_genes": None} | params)
-        labels: dict[str, Any] = {
-            key: None if model.get(key) is None else pd.Index(list(model[key])) for key in _LABELS
-        }
-        n_covariates, shape = len(options.vars_to_regress or ()), (len(model["samples"]), len(model["rank"]))
+        labels: dict[str, Any] = {key: pd.Index(json.loads(model[key])) if model.get(key) else None for key in _LABELS}
+        shape = len(samples), len(model["rank"])
         no_terms = np.empty((shape[0], 0, shape[1]), np.float32)
         if_empty: dict[str, Host] = {"effects": no_terms, "mean_effects": no_terms, "fit_cells": np.empty(0, np.int64)}
         return cls(
             options=options,
             backend=record.get("backend", "cpu"),
-            samples=list(model["samples"]),
-            covariates=[Covariate.from_record(model["covariates"][str(i)]) for i in range(n_covariates)],
+            samples=samples,
+            covariates=covariates,
             clip=float(model["clip"]),
             tables=StoredTables(model["tables"], model.get("patterns", {}), shape),
-            id=_id_of_version_1(model) if record["format_version"] == 1 else model["id"],
+            id=model["id"],
             **labels,
             **{name: if_empty[name] if model[name] is None else model[name] for name in _ARRAYS},
         )

@@ -44,6 +44,10 @@ def genes_of_var(var: pd.DataFrame, fitted: Fitted, format_version: int) -> Gene
     if format_version == 1:
         return version_1.match_genes(fitted, var)
     if MODEL_GENE not in var or var[MODEL_GENE].isna().any():  # as anndata.concat can leave it
+        if fitted.gene_names is None:
+            raise ValueError(
+                f"var[{MODEL_GENE!r}] is gone, and the model has no names of genes. Concatenate with merge='same'."
+            )
         return match_genes(fitted, var, len(var))
     model_gene = var[MODEL_GENE].to_numpy(np.int64)
     if not -1 <= model_gene.min(initial=0) <= model_gene.max(initial=0) < fitted.n_genes:
