@@ -29,7 +29,7 @@ def _residuals(normalization: Normalization, genes: Host, settings: Settings) ->
     if stored.any():
         parts.append(dense_on_host(take_columns(stored_matrix(normalization), columns[stored])))
     if not stored.all():
-        (stream, match, population), wanted = computed(normalization, genes[~stored], settings, int((~stored).sum()))
+        (stream, match, population), wanted, _ = computed(normalization, genes[~stored], settings, int((~stored).sum()))
         parts.append(dense_on_host(stream.collect("residuals", [residual_output(match, population, wanted)])[0]))
     if len(parts) == 1:
         return parts[0].astype(np.float32, copy=False)

@@ -20,9 +20,9 @@ from sct_gpu.model.transform import residual_output
 from sct_gpu.settings import Settings
 
 
-def streamed_pca(
+def streamed_components(
     stream: Stream, match: GeneMatch, population: Population, columns: Host, n_comps: int
-) -> tuple[Components, Any]:
+) -> Components:
     n_threads, filled = stream.backend.n_threads, population.sample >= 0
     if stream.shape[0] < len(columns):
         residuals = residual_output(match, population, columns)
@@ -35,7 +35,7 @@ def streamed_pca(
         with stage("eigenvectors"), blas_threads(n_threads):
             ordered = Components.of_products(totals, gram, int(filled.sum()), n_comps, stream.backend)
         components = ordered.take(np.argsort(order))
-    return components, streamed_scores(components, stream, match, population, columns)
+    return components
 
 
 def streamed_scores(

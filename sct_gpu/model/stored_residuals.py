@@ -35,6 +35,7 @@ FLAGS = "highly_variable"
 class FromCounts(NamedTuple):
     applied: Applied
     columns: Host  # of the counts
+    ready: Host | None = None  # the same residuals, if reading them is cheaper than computing them
 
 
 class FromStored(NamedTuple):
@@ -149,7 +150,9 @@ def pca_input(
         if normalization.has_counts and normalization.has_cell_keys and not on_device(matrix):
             applied = as_recorded(normalization, recorded_counts(normalization), settings.unchecked(), width)
             if _follows_from_counts(normalization, matrix, applied, genes, settings):
-                return FromCounts(applied, applied.match.columns_of(genes))
+                is_whole = isinstance(matrix, np.ndarray) and np.array_equal(columns, np.arange(matrix.shape[1]))
+                ready = matrix if is_whole and applied.stream.backend.xp is np else None
+                return FromCounts(applied, applied.match.columns_of(genes), ready)
         return FromStored(matrix, columns)
     source, stored = computed(normalization, genes, settings, width), genes[columns >= 0]
     if (

@@ -13,14 +13,15 @@ from sct_gpu.io.changes import apply_changes, editable
 from sct_gpu.io.files import PathLike
 from sct_gpu.io.record import DEPTH, KEY, RESIDUALS, Annotated, table_of
 from sct_gpu.model.applying import MAX_MISSING_SHARE, apply_model
+from sct_gpu.model.components import Components
 from sct_gpu.model.finding import find_counts
 from sct_gpu.model.fitting import fit_counts
 from sct_gpu.model.matching import GeneMatch, match_genes, match_some_genes
 from sct_gpu.model.normalization import Normalization, find_normalization, require_normalization
 from sct_gpu.model.options import FitOptions, Mask
-from sct_gpu.model.pca import dense_pca, dense_scores, streamed_pca, streamed_scores
+from sct_gpu.model.pca import dense_pca, dense_scores, streamed_components, streamed_scores
 from sct_gpu.model.reference import Reference
-from sct_gpu.model.stored_residuals import FLAGS, FromCounts, chosen_genes, pca_input, stored_columns
+from sct_gpu.model.stored_residuals import FLAGS, FromCounts, FromStored, chosen_genes, pca_input, stored_columns
 from sct_gpu.settings import Settings, check_count
 
 DEFAULT_COMPONENTS = 50
@@ -86,6 +87,14 @@ def _cells_with_counts(adata: Annotated) -> Host:
     return table_of(adata.obs)[DEPTH].to_numpy() > 0
 
 
+def _scores(components: Components, source: FromCounts | FromStored, adata: Annotated, settings: Settings) -> Any:
+    if isinstance(source, FromStored):
+        return dense_scores(components, source.matrix, _cells_with_counts(adata), settings, source.columns)
+    if source.ready is not None:
+        return dense_scores(components, source.ready, _cells_with_counts(adata), settings, None)
+    return streamed_scores(components, *source.applied, source.columns)
+
+
 def _store(adata: Annotated, scores: Any, match: GeneMatch, genes: Host, loadings: Host, summary: Any) -> None:
     """`match` is that of `var`, and `genes` are the model's genes of the loadings."""
     columns = match.columns_of(genes)
@@ -102,7 +111,8 @@ def add_pca(
     genes = chosen_genes(normalization, mask_var)
     source = pca_input(normalization, genes, settings, just_written)
     if isinstance(source, FromCounts):
-        components, scores = streamed_pca(*source.applied, source.columns, n_comps)
+        components = streamed_components(*source.applied, source.columns, n_comps)
+        scores = _scores(components, source, adata, settings)
     else:
         components, scores = dense_pca(
             source.matrix, _cells_with_counts(adata), n_comps, settings, columns=source.columns
@@ -123,9 +133,7 @@ def _project_residuals(
     present = (genes >= 0) & (~own.match.missing[genes] | (stored_columns(own, genes) >= 0))
     components = reference.on_genes(present)
     source = pca_input(own, genes[present], settings, just_written)
-    if isinstance(source, FromCounts):
-        return streamed_scores(components, *source.applied, source.columns)
-    return dense_scores(components, source.matrix, _cells_with_counts(own.adata), settings, source.columns)
+    return _scores(components, source, own.adata, settings)
 
 
 def _project_counts(adata: Annotated, reference: Reference, own_fit: FitOptions | None, settings: Settings) -> Any:
