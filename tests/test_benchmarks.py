@@ -33,6 +33,18 @@ def test_gpu_command_under_emulation(emulator, tmp_path):
     assert "of a copy" in (tmp_path / "gpu.md").read_text()
 
 
+def test_a_failing_gpu_check_cancels_no_other(emulator, tmp_path):
+    (tmp_path / "test_two.py").write_text(
+        "import pytest\npytestmark = pytest.mark.gpu\ndef test_fails(): assert False\ndef test_passes(): assert True\n"
+    )
+    code = "import sys; from benchmarks.gpu_checks import run_checks; print(dict(run_checks(sys.argv[1], 300)))"
+    one_worker = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "emulator"), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", code, tmp_path]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=one_worker).stdout
+    assert "1 failed, 1 passed" in printed
+    assert "{'tests': 'FAILED', 'memcheck': 'not run: no real GPU', 'racecheck': " in printed
+
+
 def test_back_ends_are_compared_under_emulation(emulator):
     flags = ["--cells", 100, "--cells", 120, "--genes", 150, "--depth", 300, "--threads", 2]
     printed = benchmark("backends", *flags, PYTHONPATH=str(ROOT / "tests" / "emulator"))
