@@ -10,7 +10,7 @@ from anndata.io import read_elem
 
 from sct_gpu.io.combined import Stacked, with_genes_at
 from sct_gpu.io.dataset import MAPPINGS, Dataset, Raw, Stored, source_of
-from sct_gpu.io.record import COUNTS_LAYER, STAMP, put_in_x, storage_of
+from sct_gpu.io.record import STAMP, layer_of_moved_counts, put_in_x
 from sct_gpu.messages import some_of, warn
 
 SOURCE = "source"
@@ -85,7 +85,7 @@ def join(paths: Sequence[Path], parts: list[Dataset]) -> Dataset:
     for label, part in zip(labels, parts, strict=True):
         if SOURCE in part.obs:
             raise ValueError(f"{label} has a column obs[{SOURCE!r}], which joining would overwrite. Rename it.")
-        layer = storage_of(part).get("counts_layer") or COUNTS_LAYER
+        layer = layer_of_moved_counts(part)
         if put_in_x(part) and layer in part.layers:  # the record does not carry over, so X is the raw counts again
             part.X, part.obs = part.layers.pop(layer), part.obs.drop(columns=STAMP, errors="ignore")
     var, columns = _join_genes([part.var for part in parts], labels)

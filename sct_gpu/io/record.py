@@ -79,6 +79,11 @@ def storage_of(adata: Annotated) -> Mapping[str, Any]:
     return (find_record(adata) or {}).get("storage", {})
 
 
+def layer_of_moved_counts(adata: Annotated) -> str:
+    """Where the raw counts went, in an object whose X we replaced."""
+    return storage_of(adata).get("counts_layer") or COUNTS_LAYER
+
+
 def _parsed(text: Any) -> Stamp:
     parts = str(text).split(":")
     return Stamp(*parts) if len(parts) == len(Stamp._fields) else UNSTAMPED

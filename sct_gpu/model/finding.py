@@ -15,7 +15,16 @@ from sct_gpu.engine.sums import row_totals
 from sct_gpu.io.dataset import Dataset
 from sct_gpu.io.files import as_files
 from sct_gpu.io.inputs import bare_counts, counts_in, layer_names
-from sct_gpu.io.record import COUNTS_LAYER, DEPTH, MODEL_GENE, STAMP, Annotated, has_layer, put_in_x, storage_of
+from sct_gpu.io.record import (
+    DEPTH,
+    MODEL_GENE,
+    STAMP,
+    Annotated,
+    has_layer,
+    layer_of_moved_counts,
+    put_in_x,
+    storage_of,
+)
 from sct_gpu.messages import some_of
 from sct_gpu.model.applying import ROUNDING, FoundCounts
 from sct_gpu.model.normalization import find_normalization
@@ -45,11 +54,6 @@ def counts_at(adata: Annotated, layer: str | None) -> FoundCounts:
     # X may also hold a copy, or be all that is left.
     is_own = own is not None and layer in (own.counts_layer, None if put_in_x(adata) else own.counts_layer)
     return FoundCounts(**vars(counts_in(adata, layer)), adata=adata, layer=layer, normalization=own if is_own else None)
-
-
-def layer_of_moved_counts(adata: Annotated) -> str:
-    """Where the raw counts went, in an object whose X we replaced."""
-    return storage_of(adata).get("counts_layer") or COUNTS_LAYER
 
 
 def _refuse_logged(adata: Annotated, counts: FoundCounts, settings: Settings) -> None:
